@@ -1,0 +1,1 @@
+"""Errors, dtypes, device names, topologies and wire formats."""

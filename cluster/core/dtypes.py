@@ -1,0 +1,129 @@
+"""NumPy dtypes, and the numbers that TensorFlow's files give them."""
+
+from enum import Enum
+from typing import Any, Final, TypeAlias
+
+import ml_dtypes
+import numpy as np
+import numpy.typing as npt
+
+from cluster.core.errors import InvalidArgumentError, UnimplementedError
+
+Array: TypeAlias = npt.NDArray[Any]
+Shape: TypeAlias = tuple[int, ...]
+
+
+class Opaque(Enum):
+    """The dtype of a value that is not an array."""
+
+    RESOURCE = "resource"
+    VARIANT = "variant"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+RESOURCE: Final = Opaque.RESOURCE
+VARIANT: Final = Opaque.VARIANT
+STRING: Final[np.dtype[Any]] = np.dtype(object)  # each element is `bytes`
+DType: TypeAlias = np.dtype[Any] | Opaque
+
+_NUMPY_TYPES: dict[int, Any] = {
+    1: np.float32,
+    2: np.float64,
+    3: np.int32,
+    4: np.uint8,
+    5: np.int16,
+    6: np.int8,
+    7: object,
+    8: np.complex64,
+    9: np.int64,
+    10: np.bool_,
+    14: ml_dtypes.bfloat16,
+    17: np.uint16,
+    18: np.complex128,
+    19: np.float16,
+    22: np.uint32,
+    23: np.uint64,
+    24: ml_dtypes.float8_e5m2,
+    25: ml_dtypes.float8_e4m3fn,
+    26: ml_dtypes.float8_e4m3fnuz,
+    27: ml_dtypes.float8_e4m3b11fnuz,
+    28: ml_dtypes.float8_e5m2fnuz,
+    29: ml_dtypes.int4,
+    30: ml_dtypes.uint4,
+    31: ml_dtypes.int2,
+    32: ml_dtypes.uint2,
+    33: ml_dtypes.float4_e2m1fn,
+}
+# Quantized types are read as their plain integers, and never written.
+_QUANTIZED = {11: 6, 12: 4, 13: 3, 15: 5, 16: 17}
+
+_BY_CODE: dict[int, DType] = {code: np.dtype(kind) for code, kind in _NUMPY_TYPES.items()}
+_BY_CODE |= {20: RESOURCE, 21: VARIANT}
+_CODES = {dtype: code for code, dtype in _BY_CODE.items()}
+_BY_CODE |= {code: _BY_CODE[plain] for code, plain in _QUANTIZED.items()}
+_BY_NAME: dict[str, DType] = {str(dtype): dtype for dtype in _CODES} | {"string": STRING}
+
+
+def from_code(code: int) -> DType:
+    """The dtype for a value of TensorFlow's DataType enum."""
+    if code not in _BY_CODE:
+        raise UnimplementedError(f"TensorFlow's dtype number {code} is not one that podslice knows")
+    return _BY_CODE[code]
+
+
+def to_code(dtype: DType) -> int:
+    return _CODES[as_dtype(dtype)]
+
+
+def name_of(dtype: DType) -> str:
+    return "string" if isinstance(dtype, np.dtype) and dtype == STRING else str(dtype)
+
+
+def as_dtype(value: Any) -> DType:
+    """A supported dtype, in this machine's byte order, from a name, a type or a dtype."""
+    if isinstance(value, Opaque):
+        return value
+    if isinstance(value, str) and value in _BY_NAME:
+        return _BY_NAME[value]
+    try:
+        dtype = None if value is None else np.dtype(value)
+    except (TypeError, ValueError):
+        dtype = None
+    if dtype is not None:
+        if dtype.kind in "SUT":
+            return STRING
+        native = dtype if dtype.isnative else dtype.newbyteorder("=")
+        if native in _CODES:
+            return _BY_CODE[_CODES[native]]
+    known = ", ".join(sorted(name_of(each) for each in _CODES if isinstance(each, np.dtype)))
+    raise InvalidArgumentError(f"{value!r} is not a supported dtype: use one of {known}")
+
+
+def as_array(value: Any) -> Array:
+    """`value` as an array of a supported dtype, copied only if need be. Text becomes UTF-8."""
+    try:
+        array = np.asarray(value)
+        if array.dtype.kind in "SU" and not isinstance(value, np.ndarray):
+            array = np.array(value, object)  # NumPy's fixed-width strings drop trailing zeros
+    except ValueError as error:
+        raise InvalidArgumentError(f"cannot make an array of this value: {error}") from None
+    dtype = as_dtype(array.dtype)
+    if dtype != STRING:
+        assert isinstance(dtype, np.dtype)
+        return array.astype(dtype, copy=False)
+    if array.dtype == STRING and all(type(item) is bytes for item in array.flat):
+        return array
+    return np.array([_as_bytes(item) for item in array.flat], object).reshape(array.shape)
+
+
+def _as_bytes(item: object) -> bytes:
+    if isinstance(item, str):
+        return item.encode()
+    if isinstance(item, bytes):
+        return bytes(item)
+    raise InvalidArgumentError(
+        f"a tensor holds numbers or strings, not {type(item).__name__}: "
+        "convert the value to an array of one dtype first"
+    )
