@@ -1,0 +1,42 @@
+"""What the project's tests share. `podslice_job` and `podslice_ray` come from the plugin.
+
+A process can join one Ray at a time, and this one belongs to `podslice_ray`. So a test that needs
+a Ray of its own (`LocalRay`, with `add_node` and `kill_node`) runs its driver with `run_python`.
+"""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture
+def user_env(tmp_path_factory):
+    """The environment of a user with an empty HOME, who has never used Ray."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    path = os.pathsep.join([str(Path(sys.executable).parent), env["PATH"]])
+    return env | {"HOME": str(tmp_path_factory.mktemp("home")), "PATH": path}
+
+
+@pytest.fixture
+def run_python(tmp_path, user_env):
+    """Run a script to its end in a new process, check that it succeeded, and return the result."""
+
+    def run(script, *args, env=None, timeout=120):
+        file = tmp_path / "script.py"
+        file.write_text(textwrap.dedent(script))
+        result = subprocess.run(
+            [sys.executable, file, *map(str, args)],
+            env=user_env | (env or {}),
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+        )
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result
+
+    return run
