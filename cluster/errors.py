@@ -12,7 +12,6 @@ from cluster.core.errors import (
     ResourceExhaustedError,
     UnavailableError,
     UnimplementedError,
-    across,
 )
 
 __all__ = [
@@ -27,5 +26,4 @@ __all__ = [
     "ResourceExhaustedError",
     "UnavailableError",
     "UnimplementedError",
-    "across",
 ]
