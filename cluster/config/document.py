@@ -1,0 +1,192 @@
+"""A launch file's values, with overrides applied, and the place where each was written."""
+
+import re
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+from cluster.config.problems import KeyPath, Place, Problem, brief, dotted, refusal
+from cluster.config.yaml_tree import MAX_DEPTH, Node, lookalike, parse
+
+MAX_VALUES = 100_000
+
+_NULL = "~|null|Null|NULL|"
+_DIGITS = "(?:[0-9]{1,3}(?:_[0-9]{3}){1,99}|[0-9]{1,400})"
+# YAML 1.2's core schema, and 1_000. Anything else is text.
+_SCALARS: tuple[tuple[str, Callable[[str], object]], ...] = (
+    (_NULL, lambda text: None),
+    ("true|True|TRUE", lambda text: True),
+    ("false|False|FALSE", lambda text: False),
+    (f"[-+]?{_DIGITS}", int),
+    ("0o[0-7]{1,400}|0x[0-9a-fA-F]{1,400}", lambda text: int(text, 0)),
+    (rf"[-+]?(\.[0-9]+|{_DIGITS}(\.[0-9]*)?)([eE][-+]?[0-9]+)?", float),
+    (r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)", lambda text: float(text.replace(".", ""))),
+)
+_VARIABLE_SECTIONS = (("env",), ("runtime_env", "env_vars"))
+_SECTIONS_WITH_DOTTED_KEYS = (*_VARIABLE_SECTIONS, ("resources",))
+
+
+def _is_verbatim(path: KeyPath) -> bool:
+    return path == ("name",) or path[:-1] in _VARIABLE_SECTIONS
+
+
+def _resolve(text: str, path: KeyPath = ()) -> object:
+    """What an unquoted value means at `path`."""
+    is_folder = path == ("checkpoints", "directory") and not re.fullmatch(_NULL, text)
+    if _is_verbatim(path) or is_folder:
+        return text
+    return next((read(text) for form, read in _SCALARS if re.fullmatch(form, text)), text)
+
+
+class Document:
+    """Plain `data`, and the `problems` found on the way that did not stop the reading."""
+
+    def __init__(self, origin: Place) -> None:
+        self.data: dict[Any, Any] = {}
+        self.problems: list[Problem] = []
+        self._places: dict[KeyPath, Place] = {(): origin}
+        self._values = 0
+
+    def read_yaml(self, text: str) -> None:
+        root = parse(text, self._places[()])
+        if root is None:
+            return
+        if root.kind != "mapping":
+            found = "a list" if root.kind == "list" else brief(root.text)
+            reason = f"expected lines of KEY: VALUE, with a space after the colon, not {found}"
+            raise refusal(Problem(root.place, lookalike(root.text) or reason))
+        self.data = self._value(root, ())
+
+    def place_of(self, path: KeyPath) -> Place:
+        """Where the key at `path` was written, or else the nearest key around it."""
+        while path not in self._places:
+            path = path[:-1]
+        return self._places[path]
+
+    def overrides_under(self, *keys: str) -> list[Place]:
+        places = (p for path, p in self._places.items() if p.is_override and path[0] in keys)
+        return list(dict.fromkeys(places))
+
+    def override(self, text: str) -> None:
+        """Apply one `KEY=VALUE`. Whatever held the old value is copied, never changed."""
+        place = Place(f"override {brief(text)}", is_override=True)
+        key, equals, typed = text.partition("=")
+        path = _split_key(key.strip())
+        if not equals or not all(path) or len(path) > MAX_DEPTH:
+            self.problems.append(Problem(place, "expected KEY=VALUE, as in args.steps=200"))
+            return
+        parent: Any = self.data
+        reached: KeyPath = ()
+        for word in path:
+            step = _step(parent, word)
+            if step is None:
+                reason = f"{dotted(reached)} is {brief(parent)}, which has no {word!r} to set"
+                self.problems.append(Problem(place, reason))
+                return
+            reached = (*reached, step)
+            if len(reached) == len(path):
+                break
+            child = parent.get(step) if isinstance(parent, dict) else parent[step]
+            if child is None:
+                self._places[reached] = place
+            parent[step] = _editable(child)
+            parent = parent[step]
+        self._places = {p: at for p, at in self._places.items() if p[: len(reached)] != reached}
+        self._places[reached] = place
+        parent[step] = self._override_value(typed, reached, place)
+
+    def _override_value(self, typed: str, path: KeyPath, place: Place) -> object:
+        # Only brackets and quotes make it YAML, so that "a: b" and "a #b" stay whole.
+        if _is_verbatim(path) or not typed:
+            return typed
+        node = parse(typed, place) if typed.lstrip().startswith(tuple("[{\"'")) else None
+        return self._value(node or Node("plain", place, typed.strip()), path)
+
+    def _value(self, node: Node, path: KeyPath) -> Any:
+        self._count(node, len(path))
+        if node.kind == "mapping":
+            mapping = {}
+            for key, (place, child) in self._entries(node, path, len(path)).items():
+                self._places[(*path, key)] = place
+                mapping[key] = self._value(child, (*path, key))
+            return mapping
+        if node.kind == "list":
+            return [self._value(child, (*path, i)) for i, child in enumerate(node.children)]
+        if node.kind == "quoted":
+            return node.text
+        if reason := lookalike(node.text):
+            raise refusal(Problem(node.place, reason))
+        return _resolve(node.text, path)
+
+    def _entries(self, node: Node, path: KeyPath, depth: int) -> dict[Hashable, tuple[Place, Node]]:
+        """A mapping's entries, with merge keys expanded where they stand."""
+        entries: dict[Hashable, tuple[Place, Node]] = {}
+        written: dict[Hashable, Place] = {}
+        for key_node, child in zip(node.children[::2], node.children[1::2], strict=True):
+            self._count(key_node, depth)
+            if key_node.kind == "plain" and key_node.text == "<<":
+                for source in self._merged(child, depth):
+                    for key, entry in self._entries(source, path, depth + 1).items():
+                        entries.setdefault(key, entry)
+                continue
+            key = _key(key_node, path)
+            if key in written:
+                first = f", first on line {written[key].line}" if written[key].line else ""
+                reason = f"this key is repeated{first}; keep one of them"
+                self.problems.append(Problem(key_node.place, reason, (*path, key)))
+            written.setdefault(key, key_node.place)
+            entries[key] = (key_node.place, child)
+        return entries
+
+    def _merged(self, node: Node, depth: int) -> Iterator[Node]:
+        for source in node.children if node.kind == "list" else [node]:
+            self._count(source, depth)
+            if source.kind != "mapping":
+                raise refusal(Problem(source.place, "<< merges mappings, as in <<: *defaults"))
+            yield source
+
+    def _count(self, node: Node, depth: int) -> None:
+        self._values += 1
+        if self._values > MAX_VALUES or depth > MAX_DEPTH:
+            reason = (
+                f"with aliases expanded, a launch file has at most {MAX_VALUES:,} keys and "
+                f"values, nested at most {MAX_DEPTH} deep"
+            )
+            raise refusal(Problem(node.place, reason))
+
+
+def _key(node: Node, path: KeyPath) -> Hashable:
+    if node.kind in ("list", "mapping"):
+        reason = "a key cannot be a list or a mapping; quote text that has brackets"
+        raise refusal(Problem(node.place, reason))
+    if node.kind == "plain" and (reason := lookalike(node.text)):
+        raise refusal(Problem(node.place, reason))
+    # Only a mapping that is handed to the program, such as {1000: 0.1}, has keys that are not text.
+    is_users_own = node.kind == "plain" and len(path) > 1 and path[0] == "args"
+    return _resolve(node.text) if is_users_own else node.text
+
+
+def _split_key(key: str) -> tuple[str, ...]:
+    words = tuple(key.split("."))
+    for section in _SECTIONS_WITH_DOTTED_KEYS:
+        if words[: len(section)] == section and words != section:
+            return (*section, ".".join(words[len(section) :]))
+    return words
+
+
+def _step(parent: object, word: str) -> Hashable | None:
+    """The key or index of `parent` that one word of an override names."""
+    if isinstance(parent, dict):
+        return next((key for key in parent if key is not None and str(key) == word), word)
+    if isinstance(parent, list):
+        return next((index for index in range(len(parent)) if str(index) == word), None)
+    return None
+
+
+def _editable(value: object) -> object:
+    if value is None:
+        return {}
+    if isinstance(value, Mapping | BaseModel):
+        return dict(value)
+    return list(value) if isinstance(value, list | tuple) else value

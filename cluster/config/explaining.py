@@ -1,0 +1,101 @@
+"""pydantic's findings, said in the launch file's terms."""
+
+import re
+from collections.abc import Iterator
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from cluster.config.document import Document
+from cluster.config.models import CheckpointsConfig, ContextConfig, JobConfig, Section
+from cluster.config.problems import KeyPath, Problem, closest, did_you_mean, dotted
+from cluster.config.values import wrong
+
+_SECTIONS: dict[KeyPath, type[Section]] = {
+    (): JobConfig,
+    ("checkpoints",): CheckpointsConfig,
+    ("context",): ContextConfig,
+}
+_OTHER_WORDS = {
+    "workers": "hosts",
+    "num_workers": "hosts",
+    "nodes": "hosts",
+    "devices": "devices_per_host",
+    "topology": "slice",
+    "tpu": "slice",
+    "entrypoint": "program",
+    "script": "program",
+    "arguments": "args",
+    "environment": "env",
+    "env_vars": "env",
+    "dir": "directory",
+    "path": "directory",
+    "async": "asynchronous",
+}
+_EXAMPLES = {
+    "mesh": "{data: 2, model: -1}",
+    "args": "{steps: 200}",
+    "checkpoints": "{directory: runs/mine}",
+    "env": "{NAME: value}",
+    "runtime_env": "{pip: [einops]}",
+    "resources": "{CPU: 1}",
+    "context": "{cpus: 2}",
+    "custom_devices": "{LOG: devices.py:Logger}",
+}
+# The keys whose values can make another key wrong.
+_DEPENDS_ON: dict[KeyPath, tuple[str, ...]] = {
+    ("mesh",): ("mesh", "slice", "hosts", "devices_per_host"),
+    ("hosts",): ("slice",),
+    ("devices_per_host",): ("slice", "hosts"),
+    ("platform",): ("backend",),
+    ("resources",): ("resources",),
+    ("runtime_env",): ("runtime_env",),
+}
+
+
+def explain(error: ValidationError, document: Document) -> Iterator[Problem]:
+    for finding in error.errors(include_url=False):
+        path = tuple(step for step in finding["loc"] if step != "[key]")
+        place, text = document.place_of(path), _reason(finding, path)
+        causes = [p for p in document.overrides_under(*_DEPENDS_ON.get(path, ())) if p != place]
+        if causes:
+            text += f" (with {' and '.join(map(str, causes))})"
+        yield Problem(place, text, path)
+
+
+def _reason(finding: ErrorDetails, path: KeyPath) -> str:
+    value, context = finding["input"], finding.get("ctx", {})
+    match finding["type"]:
+        case "value_error":
+            return str(context["error"])
+        case "extra_forbidden":
+            return _unknown_key(path)
+        case "missing":
+            return f"this key is required, as in {path[0]}: {_EXAMPLES[str(path[0])]}"
+        case "literal_error":
+            choices = re.findall("'([^']*)'", context["expected"])
+            return wrong(context["expected"], value) + did_you_mean(value, choices)
+        case "dict_type" | "model_type":
+            return wrong(f"keys and values, as in {_EXAMPLES[str(path[0])]}", value)
+        case "greater_than_equal":
+            return wrong(f"{context['ge']} or more", value)
+        case "less_than_equal":
+            return wrong(f"at most {context['le']:,}", value)
+    return finding["msg"]
+
+
+def _unknown_key(path: KeyPath) -> str:
+    section, key = path[:-1], str(path[-1])
+    known = list(_SECTIONS[section].model_fields)
+    for home, model in _SECTIONS.items():
+        if key in model.model_fields:
+            where = f"under {dotted(home)}" if home else "at the top level, not indented"
+            return f"unknown key here; it belongs {where}"
+    head, dot, rest = key.partition(".")
+    if dot and head in known:
+        return f"unknown key; dots work only in overrides, so write {head}: {{{rest}: ...}}"
+    match = _OTHER_WORDS[key] if _OTHER_WORDS.get(key) in known else closest(key, known)
+    if match:
+        return f"unknown key; did you mean {match!r}?"
+    cure = "" if section else f"for an argument of the program use args.{key}; "
+    return f"unknown key; {cure}the keys are {', '.join(known)}"

@@ -1,0 +1,189 @@
+"""The keys of a launch file, and the rules between them."""
+
+import math
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationInfo, field_validator
+
+from cluster.config import values
+from cluster.core.errors import InvalidArgumentError
+from cluster.core.topology import Topology, parse_slice
+
+_SIZE_KEYS = ("slice", "hosts", "devices_per_host")
+_DEFAULT_CPU_STEPS = 100
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class CheckpointsConfig(Section):
+    directory: values.Filled
+    keep: values.Positive | None = None
+    keep_every: values.Positive | None = None
+
+
+class ContextConfig(Section):
+    """The arguments of each host's `Context`."""
+
+    cpus: values.Positive = 1
+    placement: Literal["silent", "warn", "explicit", "silent_for_int32"] = "silent"
+    asynchronous: values.Switch = False
+    intra_op_threads: values.Count = 0
+    inter_op_threads: values.Count = 0
+    fallback: Literal["tf"] | None = None
+
+
+class JobConfig(Section):
+    """A checked launch file. The fields hold what was written, the properties what follows."""
+
+    # A validator sees only the fields above its own, so the order matters.
+    name: values.Name = "job"
+    slice: values.Slice | None = None
+    hosts: Annotated[values.Positive, Field(le=values.RESOURCE_STEPS)] | None = None
+    devices_per_host: values.Positive | None = None
+    backend: Literal["numpy", "jax"] = "numpy"
+    platform: Literal["cpu", "gpu", "tpu"] = "cpu"
+    mesh: dict[values.AxisName, values.AxisSize] = {"x": -1}
+    program: values.Code | None = None
+    args: dict[str, Any] = {}
+    checkpoints: CheckpointsConfig | None = None
+    restarts: values.Count = 0
+    init_timeout: values.Seconds = 300.0
+    hang_timeout: values.Seconds = 1800.0
+    env: dict[values.VariableName, values.Text] = {}
+    runtime_env: dict[str, Any] = {}
+    resources: dict[values.ResourceName, values.Amount] | None = None
+    context: ContextConfig = ContextConfig()
+    custom_devices: dict[values.DeviceType, values.Code] = {}
+
+    _folder: Path = PrivateAttr(default_factory=Path.cwd)
+
+    @property
+    def folder(self) -> Path:
+        """The absolute folder that relative paths start from."""
+        return self._folder
+
+    @property
+    def topology(self) -> Topology:
+        return _topology(self.slice, self.hosts, self.devices_per_host)
+
+    @property
+    def host_count(self) -> int:
+        return self.topology.num_tasks
+
+    @property
+    def local_device_count(self) -> int:
+        return self.topology.devices_per_task
+
+    @property
+    def mesh_axes(self) -> dict[str, int]:
+        """`mesh`, with -1 resolved."""
+        return _fit(self.mesh, self.topology)
+
+    @property
+    def job_name(self) -> str:
+        """`name` as it stands in device names."""
+        word = re.sub("[^A-Za-z0-9_]", "_", self.name)
+        return word if word[0].isalpha() else f"job_{word}"
+
+    @property
+    def host_resources(self) -> dict[str, float]:
+        """What each host reserves, without zeros. By default all hosts together fit one CPU."""
+        if self.resources is not None:
+            return {name: amount for name, amount in self.resources.items() if amount}
+        steps = min(_DEFAULT_CPU_STEPS, max(1, values.RESOURCE_STEPS // self.host_count))
+        return {"CPU": steps / values.RESOURCE_STEPS}
+
+    @field_validator(
+        "mesh", "args", "env", "runtime_env", "context", "custom_devices", mode="before"
+    )
+    @classmethod
+    def _empty_section_is_default(cls, value: object, info: ValidationInfo) -> object:
+        if value is None:
+            return cls.model_fields[str(info.field_name)].get_default()
+        return value
+
+    @field_validator("hosts", "devices_per_host")
+    @classmethod
+    def _agrees_with_slice(cls, count: int | None, info: ValidationInfo) -> int | None:
+        if count is None:
+            return None
+        if info.data.get("slice"):
+            topology = _topology(info.data["slice"], None, None)
+            actual = topology.num_tasks if info.field_name == "hosts" else topology.devices_per_task
+            if count != actual:
+                raise ValueError(
+                    f"slice {info.data['slice']} makes this {actual}, not {count}; remove one of "
+                    f"the two keys (as an override, slice=null or {info.field_name}=null)"
+                )
+        elif info.field_name == "devices_per_host":
+            try:
+                _topology(None, info.data.get("hosts"), count)
+            except InvalidArgumentError as error:
+                raise ValueError(str(error)) from None
+        return count
+
+    @field_validator("platform")
+    @classmethod
+    def _backend_has_platform(cls, platform: str, info: ValidationInfo) -> str:
+        if platform != "cpu" and info.data.get("backend") == "numpy":
+            raise ValueError(f"NumPy runs only on cpu; for {platform}, add backend: jax")
+        return platform
+
+    @field_validator("mesh")
+    @classmethod
+    def _mesh_fits(cls, mesh: dict[str, int], info: ValidationInfo) -> dict[str, int]:
+        if not mesh:
+            raise ValueError("needs at least one axis, as in {x: -1}")
+        if list(mesh.values()).count(-1) > 1:
+            raise ValueError("only one axis can be -1; give the others a size")
+        if all(key in info.data for key in _SIZE_KEYS):
+            _fit(mesh, _topology(*(info.data[key] for key in _SIZE_KEYS)))
+        return mesh
+
+    @field_validator("runtime_env")
+    @classmethod
+    def _variables_are_text(cls, runtime_env: dict[str, Any]) -> dict[str, Any]:
+        variables = runtime_env.get("env_vars", {})
+        if not isinstance(variables, Mapping) or not all(
+            isinstance(part, str) for item in variables.items() for part in item
+        ):
+            raise ValueError(values.wrong("env_vars to map names to text", variables))
+        return runtime_env
+
+    @field_validator("resources")
+    @classmethod
+    def _reserves_something(cls, resources: dict[str, float] | None) -> dict[str, float] | None:
+        if resources is not None and not any(resources.values()):
+            raise ValueError("Ray cannot reserve nothing; write {CPU: 0.01}, or remove the key")
+        return resources
+
+
+@lru_cache(maxsize=16)
+def _topology(slice: str | None, hosts: int | None, devices_per_host: int | None) -> Topology:
+    return parse_slice(slice) if slice else Topology.for_hosts(hosts or 1, devices_per_host or 1)
+
+
+def _fit(mesh: Mapping[str, int], topology: Topology) -> dict[str, int]:
+    devices = topology.num_tasks * topology.devices_per_task
+    fixed = math.prod(size for size in mesh.values() if size != -1)
+    axes = {name: devices // fixed if size == -1 else size for name, size in mesh.items()}
+    if math.prod(axes.values()) == devices:
+        return axes
+    *leading, last = mesh
+    if -1 in mesh.values():
+        need, cure = f"a multiple of {fixed}", f"the sizes other than -1 must divide {devices}"
+    elif devices % math.prod(mesh[name] for name in leading) == 0:
+        need, cure = str(fixed), f"write {last}: -1 to take the rest"
+    else:
+        need, cure = str(fixed), f"the sizes must multiply to {devices}"
+    sizes = ", ".join(f"{name}: {size}" for name, size in mesh.items())
+    raise ValueError(
+        f"{{{sizes}}} needs {need} devices, but the job has {devices} ({topology.num_tasks} x "
+        f"{topology.devices_per_task} per host); {cure}, or change slice, hosts or devices_per_host"
+    )
