@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from cluster.config.problems import KeyPath, Place, Problem, brief, dotted, refusal
-from cluster.config.yaml_tree import MAX_DEPTH, Node, lookalike, parse
+from cluster.config.yaml_tree import MAX_DEPTH, Node, parse, plain
 
 MAX_VALUES = 100_000
 
@@ -55,7 +55,7 @@ class Document:
         if root.kind != "mapping":
             found = "a list" if root.kind == "list" else brief(root.text)
             reason = f"expected lines of KEY: VALUE, with a space after the colon, not {found}"
-            raise refusal(Problem(root.place, lookalike(root.text) or reason))
+            raise refusal(Problem(root.place, reason))
         self.data = self._value(root, ())
 
     def place_of(self, path: KeyPath) -> Place:
@@ -101,7 +101,7 @@ class Document:
         if _is_verbatim(path) or not typed:
             return typed
         node = parse(typed, place) if typed.lstrip().startswith(tuple("[{\"'")) else None
-        return self._value(node or Node("plain", place, typed.strip()), path)
+        return self._value(node or plain(typed.strip(), place), path)
 
     def _value(self, node: Node, path: KeyPath) -> Any:
         self._count(node, len(path))
@@ -115,8 +115,6 @@ class Document:
             return [self._value(child, (*path, i)) for i, child in enumerate(node.children)]
         if node.kind == "quoted":
             return node.text
-        if reason := lookalike(node.text):
-            raise refusal(Problem(node.place, reason))
         return _resolve(node.text, path)
 
     def _entries(self, node: Node, path: KeyPath, depth: int) -> dict[Hashable, tuple[Place, Node]]:
@@ -159,8 +157,6 @@ class Document:
 def _key(node: Node, path: KeyPath) -> Hashable:
     if node.kind in ("list", "mapping"):
         reason = "a key cannot be a list or a mapping; quote text that has brackets"
-        raise refusal(Problem(node.place, reason))
-    if node.kind == "plain" and (reason := lookalike(node.text)):
         raise refusal(Problem(node.place, reason))
     # Only a mapping that is handed to the program, such as {1000: 0.1}, has keys that are not text.
     is_users_own = node.kind == "plain" and len(path) > 1 and path[0] == "args"

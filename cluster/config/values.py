@@ -4,6 +4,7 @@ import math
 import numbers
 import os
 import re
+from contextlib import suppress
 from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -35,8 +36,9 @@ def wrong(expected: str, value: object) -> str:
 
 def _finite(value: object, expected: str) -> float:
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        if abs(value) < 2**63:
-            return float(value)
+        with suppress(OverflowError):
+            if abs(float(value)) < 2**53:
+                return float(value)
         raise ValueError(wrong(f"{expected} of ordinary size", value))
     hint = ""
     if isinstance(value, str) and re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", value):

@@ -88,7 +88,7 @@ def parse(text: str, place: Place) -> Node | None:
         raise refusal(Problem(place, f"not valid YAML: {error}")) from None
 
 
-def lookalike(text: str) -> str | None:
+def _lookalike(text: str) -> str | None:
     """A message, if `text` has a character that only looks like YAML's punctuation."""
     found = _LOOKALIKES.search(text)
     if not found:
@@ -107,7 +107,7 @@ def _syntax_problem(error: MarkedYAMLError, text: str, place: Place) -> Problem:
     # The parser often notices a slip one line late.
     for number in dict.fromkeys((last, first, max(last - 1, 0))):
         code = re.sub(r"(^|(?<=\s))#.*", "", lines[number])
-        cure = lookalike(code)
+        cure = _lookalike(code)
         if "\t" in code and (number == last or code.lstrip(" ").startswith("\t")):
             cure = "this line has a tab; use spaces"
         elif slip := re.match(r"\s*(\w+)(?::(?=\S)|\s*=\s*)(.*)", code):
@@ -125,6 +125,21 @@ def _syntax_problem(error: MarkedYAMLError, text: str, place: Place) -> Problem:
     else:
         cure = "check the indentation, and quote a value that has ': ' or starts with punctuation"
     return Problem(place.at(last + 1), f"not valid YAML ({problem}); {cure}")
+
+
+def _scalar(event: Any, place: Place) -> Node:
+    if event.style or event.tag:
+        # JSON escapes a character beyond U+FFFF as two halves.
+        halves = event.value.encode("utf-16", "surrogatepass")
+        return Node("quoted", place, halves.decode("utf-16", "surrogatepass"))
+    return plain(event.value, place)
+
+
+def plain(text: str, place: Place) -> Node:
+    """An unquoted value."""
+    if reason := _lookalike(text):
+        raise refusal(Problem(place, reason))
+    return Node("plain", place, text)
 
 
 class _Composer:
@@ -160,7 +175,7 @@ class _Composer:
             reason = f"the tag {event.tag} is not supported; remove it, or quote the value"
             raise refusal(Problem(place, reason))
         if isinstance(event, events.ScalarEvent):
-            node = Node("quoted" if event.style or event.tag else "plain", place, event.value)
+            node = _scalar(event, place)
         else:
             node = self._collection(event, place, depth)
         if event.anchor:

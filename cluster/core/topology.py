@@ -102,8 +102,11 @@ class Topology:
                 f"device id {outside[0]} is outside the mesh {list(shape)}, whose ids are "
                 f"0 to {math.prod(shape) - 1}"
             )
-        z, y, x, core = np.unravel_index(table.astype(np.intp), [shape[i] for i in _SLOWEST_FIRST])
-        return cls(shape, np.stack([x, y, z, core], axis=-1))
+        # Not np.unravel_index: in NumPy 2.4 it misreads a column of more than 8,192 ids.
+        places, rest = np.empty((*table.shape, 4), np.int64), table.astype(np.int64)
+        for axis in reversed(_SLOWEST_FIRST):
+            rest, places[..., axis] = np.divmod(rest, shape[axis])
+        return cls(shape, places)
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Topology":
