@@ -1,0 +1,164 @@
+"""An op with its attributes settled: checked once, then run on any number of arrays."""
+
+import contextvars
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import islice
+from types import MappingProxyType
+from typing import Any, TypeVar
+
+import numpy as np
+
+from cluster.core.dtypes import STRING, DType, Opaque, name_of
+from cluster.core.errors import (
+    Error,
+    InternalError,
+    InvalidArgumentError,
+    ResourceExhaustedError,
+    UnimplementedError,
+)
+from cluster.eager.attrs import REQUIRED
+from cluster.eager.resources import ResourceManager
+from cluster.eager.signature import Signature
+from cluster.eager.table import Kernel, Namespace, keywords_of, row_of
+from cluster.eager.values import own_array, python_types
+
+Item = TypeVar("Item")
+MAX_LIST_LENGTH = 1 << 20
+
+# NumPy keeps its error mode in a context variable. Running a kernel in a copy of this context
+# silences floating-point warnings far more cheaply than entering np.errstate.
+_QUIET = contextvars.Context()
+_QUIET.run(np.seterr, all="ignore")
+
+
+class Call:
+    """`attrs` must include those that an eager call infers from its inputs, such as T and N."""
+
+    __slots__ = (
+        "_has_list_input",
+        "_has_one_output",
+        "_kernel",
+        "_wants_resources",
+        "attrs",
+        "input_dtypes",
+        "name",
+        "output_dtypes",
+        "row",
+        "signature",
+    )
+
+    def __init__(self, name: str, attrs: Mapping[str, Any]) -> None:
+        self.name, self.row = name, row_of(name)
+        self.signature = signature = self.row.signature
+        try:
+            self.attrs: Mapping[str, Any] = MappingProxyType(_complete(signature, attrs))
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"{name}: {error}") from None
+        inputs, outputs = signature.inputs, signature.outputs
+        self.input_dtypes = tuple(each for arg in inputs for each in arg.dtypes(self.attrs))
+        self.output_dtypes = tuple(each for arg in outputs for each in arg.dtypes(self.attrs))
+        self._has_list_input = any(arg.length_attr for arg in inputs)
+        self._has_one_output = len(outputs) == 1 and not outputs[0].length_attr
+        self._kernel: Kernel | None = None
+        self._wants_resources = False
+
+    def group(self, flat: Sequence[Item]) -> list[Item | list[Item]]:
+        """One item for each input of the signature; a list for a list argument."""
+        rest = iter(flat)
+        return [
+            list(islice(rest, len(arg.dtypes(self.attrs)))) if arg.length_attr else next(rest)
+            for arg in self.signature.inputs
+        ]
+
+    def require_kernel(self) -> Kernel:
+        """The kernel, with the attributes that it declares filled in."""
+        if self._kernel is None:
+            kernel = self.row.kernel
+            if kernel is None:
+                raise UnimplementedError(
+                    f"podslice has no kernel for {self.name}: "
+                    "use other ops, or run it on a custom device that implements it"
+                )
+            keywords = keywords_of(kernel)
+            attrs = {name: self.attrs[name] for name in keywords if name != "resources"}
+            self._wants_resources = "resources" in keywords
+            self._kernel = partial(kernel, **attrs) if attrs else kernel
+        return self._kernel
+
+    def run(
+        self, xp: Namespace, inputs: Sequence[Any], resources: ResourceManager | None = None
+    ) -> list[Any]:
+        """The flat outputs for flat inputs of `input_dtypes`. NumPy's come back read-only."""
+        kernel = self._kernel or self.require_kernel()
+        if self._wants_resources:
+            assert resources is not None, f"{self.name} is stateful"
+            kernel = partial(kernel, resources=resources)
+        arguments = self.group(inputs) if self._has_list_input else inputs
+        try:
+            result = _QUIET.copy().run(kernel, xp, *arguments)
+        except (ValueError, IndexError, InvalidArgumentError) as error:
+            raise InvalidArgumentError(f"{self._describe(inputs)}: {error}") from error
+        except MemoryError as error:
+            message = f"{self._describe(inputs)} ran out of memory: {error}"
+            raise ResourceExhaustedError(message) from error
+        except Error as error:
+            raise type(error)(f"{self.name}: {error}") from error
+        if self._has_one_output:
+            return [self._checked(xp, result, self.output_dtypes[0])]
+        outputs = zip(self._flatten(result), self.output_dtypes, strict=True)
+        return [self._checked(xp, value, dtype) for value, dtype in outputs]
+
+    def _flatten(self, result: Any) -> list[Any]:
+        args = self.signature.outputs
+        values = [result] if len(args) == 1 else result or ()
+        flat: list[Any] = []
+        for arg, value in zip(args, values, strict=False):
+            flat.extend(value if arg.length_attr else [value])
+        if len(values) != len(args) or len(flat) != len(self.output_dtypes):
+            raise InternalError(
+                f"the kernel of {self.name} did not give the {len(self.output_dtypes)} outputs "
+                "of its signature"
+            )
+        return flat
+
+    def _checked(self, xp: Namespace, value: Any, dtype: DType) -> Any:
+        if type(dtype) is Opaque:
+            return value
+        if xp is np:
+            if type(value) is not np.ndarray:
+                value = np.asarray(value, STRING if isinstance(value, bytes) else None)
+            value.setflags(False)
+        if value.dtype is not dtype and value.dtype != dtype:
+            raise InternalError(
+                f"the kernel of {self.name} gave {value.dtype} where its signature says "
+                f"{name_of(dtype)}"
+            )
+        return value
+
+    def _describe(self, inputs: Sequence[Any]) -> str:
+        shapes = ", ".join(str(getattr(value, "shape", ())) for value in inputs[:8])
+        more = ", ..." if len(inputs) > 8 else ""
+        return f"{self.name} on shapes {shapes}{more}" if inputs else self.name
+
+
+def _complete(signature: Signature, given: Mapping[str, Any]) -> dict[str, Any]:
+    for name in given:
+        if name not in signature.attrs and not str(name).startswith("_"):
+            known = ", ".join(signature.attrs) or "none"
+            raise InvalidArgumentError(f"there is no attribute {name!r}; the op has {known}")
+    attrs = {}
+    for name, attr in signature.attrs.items():
+        value = given.get(name, attr.default)
+        if value is REQUIRED:
+            raise InvalidArgumentError(f"attribute {name!r} is missing: give it a {attr.kind}")
+        if attr.kind == "tensor" and "dtype" in given and python_types(value) is not None:
+            value = own_array(value, signature.attrs["dtype"].normalize(given["dtype"]))
+        attrs[name] = attr.normalize(value)
+    for arg in (*signature.inputs, *signature.outputs):
+        if arg.number_attr and not 0 <= attrs[arg.number_attr] <= MAX_LIST_LENGTH:
+            raise InvalidArgumentError(
+                f"{arg.name!r} cannot be a list of {attrs[arg.number_attr]} tensors: "
+                f"the limit is {MAX_LIST_LENGTH}"
+            )
+    return attrs

@@ -1,0 +1,228 @@
+"""The eager context: it makes tensors, places ops and runs them."""
+
+import reprlib
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from cluster.core.device_name import DeviceName
+from cluster.core.dtypes import RESOURCE, Array, as_array, as_dtype
+from cluster.core.errors import (
+    AlreadyExistsError,
+    FailedPreconditionError,
+    InternalError,
+    InvalidArgumentError,
+)
+from cluster.eager.binding import bind, call_for
+from cluster.eager.call import Call
+from cluster.eager.custom_device import CustomDevice, Op
+from cluster.eager.op_queue import OpQueue
+from cluster.eager.placement import POLICIES, Devices, check_implicit_copy
+from cluster.eager.resources import ResourceManager
+from cluster.eager.tensor import Tensor
+from cluster.eager.values import own_array
+
+# The collector may interrupt a thread that holds a lock the queue needs, so it cannot wait long.
+_COLLECTION_WAIT_SECONDS = 1.0
+
+
+class Context:
+    """One host's virtual CPUs, custom devices and resources."""
+
+    def __init__(
+        self,
+        cpus: int = 1,
+        placement: str = "silent",
+        asynchronous: bool = False,
+        *,
+        job: str = "localhost",
+        task: int = 0,
+    ) -> None:
+        if placement not in POLICIES:
+            raise InvalidArgumentError(
+                f"{placement!r} is not a placement policy: use one of {', '.join(POLICIES)}"
+            )
+        self._policy = placement
+        self._devices = Devices(job, task, cpus)
+        self._closed = False
+        self.host_cpu = next(iter(self._devices.physical))
+        self.resources = ResourceManager()
+        self._queue = OpQueue(self.resources) if asynchronous else None
+        if self._queue is not None:
+            weakref.finalize(self, self._queue.close, _COLLECTION_WAIT_SECONDS)
+
+    @property
+    def devices(self) -> list[str]:
+        """The full names of the CPUs. Custom devices are found with `find_custom_device`."""
+        return list(self._devices.physical)
+
+    def tensor(
+        self, value: Any, dtype: Any = None, device: str | DeviceName | None = None
+    ) -> Tensor:
+        """A tensor with a copy of `value`. Python floats become float32, and ints int32."""
+        dtype = None if dtype is None else as_dtype(dtype)
+        if type(value) is Tensor:
+            self._check_own(value)
+            if dtype is None or dtype == value.dtype:
+                return value if device is None else self.copy(value, device)
+            device = device or value.device
+        return self.adopt(own_array(value, dtype), device)
+
+    def adopt(self, array: Array, device: str | DeviceName | None = None) -> Tensor:
+        """Internal: a tensor that takes `array` uncopied. Nobody may write to its memory again."""
+        array = as_array(array)
+        array.setflags(write=False)
+        tensor = self._on_host(array)
+        return tensor if device is None else self.copy(tensor, device)
+
+    def execute(
+        self,
+        name: str,
+        inputs: Sequence[Any],
+        attrs: Mapping[str, Any] | None = None,
+        device: str | DeviceName | None = None,
+    ) -> list[Tensor]:
+        """Run one of TensorFlow's ops, and give its outputs as a flat list."""
+        if self._closed:
+            raise FailedPreconditionError(f"cannot run {name}: the context is closed")
+        if type(inputs) is not list and not isinstance(inputs, tuple | list):
+            raise InvalidArgumentError(f"{name} takes its inputs as a list, as in [x, y]")
+        if attrs is not None and type(attrs) is not dict and not isinstance(attrs, Mapping):
+            raise InvalidArgumentError(f"{name} takes its attributes as a dict, not {attrs!r}")
+        requested = self._devices.resolve(device) if device else None
+        target = requested or self.host_cpu
+
+        # The usual op has only tensors that already lie on its CPU, and needs no placing.
+        dtypes, values = [], []
+        for tensor in inputs:
+            if type(tensor) is not Tensor or tensor.device != target or tensor.context is not self:
+                break
+            dtypes.append(tensor.dtype)
+            values.append(tensor._value)
+        else:
+            if target in self._devices.physical:
+                return self._launch(call_for(name, dtypes, attrs), values, target)
+
+        call, tensors = bind(name, inputs, attrs, self._on_host)
+        for tensor in tensors:
+            self._check_own(tensor)
+        custom = self._devices.custom_for(name, tensors, requested)
+        if custom is not None:
+            return self._execute_on_custom(custom, call, tensors)
+        return self._execute_on_cpu(call, tensors, target, inputs)
+
+    def copy(self, tensor: Tensor, device: str | DeviceName) -> Tensor:
+        """`tensor` on another device. Between CPUs, a resource's handle stays where it is."""
+        self._check_own(tensor)
+        target = self._devices.resolve(device)
+        if (custom := self._devices.custom.get(target)) is not None:
+            return self._returned(custom, "copy_to_device", custom.copy_to_device(tensor))
+        if (owner := tensor._owner) is not None:
+            copied = owner.copy_from_device(tensor, target)
+            tensor = self._returned(owner, "copy_from_device", copied)
+            if tensor._owner is not None:
+                raise InternalError(
+                    f"{type(owner).__name__}.copy_from_device gave a tensor on {tensor.device}: "
+                    f"it must give one on {target}"
+                )
+        if tensor.device == target or tensor.dtype is RESOURCE:
+            return tensor
+        return Tensor(self, target, tensor.dtype, tensor._value)  # CPUs share their memory
+
+    def sync(self) -> None:
+        """Wait for every queued op, and raise the first error since the last `sync`."""
+        if self._queue is not None and not self._closed:
+            self._queue.sync()
+
+    def close(self) -> None:
+        """Finish queued ops, log unread errors and drop all resources. Tensors stay readable."""
+        self._closed = True
+        if self._queue is not None:
+            self._queue.close()
+        self.resources.clear()
+
+    def register_custom_device(self, name: str | DeviceName, device: CustomDevice) -> None:
+        if not isinstance(device, CustomDevice):
+            raise InvalidArgumentError(
+                f"{device!r} is not a custom device: pass an instance of a CustomDevice subclass"
+            )
+        context = getattr(device, "context", None)
+        if context is not None and (context is not self or device.name != str(name)):
+            raise AlreadyExistsError(
+                f"this {type(device).__name__} was already registered as {device.name}: "
+                "make a new one for each name and context"
+            )
+        device.name, device.context = self._devices.register(name, device), self
+
+    def find_custom_device(self, name: str | DeviceName) -> CustomDevice | None:
+        full = self._devices.find_custom(name)
+        return None if full is None else self._devices.custom[full]
+
+    def clear_custom_devices(self) -> None:
+        """Forget every custom device. Their tensors can still be copied out, but not used."""
+        self._devices.clear_custom()
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidArgumentError(
+            "a Context cannot be pickled or leave its process: pass its tensors' .numpy() instead"
+        )
+
+    def _launch(self, call: Call, values: list[Any], device: str) -> list[Tensor]:
+        if self._queue is None:
+            outputs = call.run(np, values, self.resources)
+        else:
+            call.require_kernel()
+            outputs = self._queue.submit(call, values)
+        dtypes = call.output_dtypes
+        if len(dtypes) == 1:
+            return [Tensor(self, device, dtypes[0], outputs[0])]
+        return [Tensor(self, device, *output) for output in zip(dtypes, outputs, strict=True)]
+
+    def _execute_on_cpu(
+        self, call: Call, tensors: list[Tensor], requested: str, inputs: Sequence[Any]
+    ) -> list[Tensor]:
+        call.require_kernel()
+        target = next((each.device for each in tensors if each.dtype is RESOURCE), requested)
+        if self._policy != "silent":
+            # Arrays and Python values had no device, and leaving a custom one is always allowed.
+            for group in inputs:
+                for each in group if isinstance(group, list | tuple) else (group,):
+                    if type(each) is Tensor and each._owner is None and each.device != target:
+                        check_implicit_copy(self._policy, call.name, each, target)
+        physical = [each if each._owner is None else self.copy(each, requested) for each in tensors]
+        return self._launch(call, [each._value for each in physical], target)
+
+    def _execute_on_custom(
+        self, device: CustomDevice, call: Call, tensors: list[Tensor]
+    ) -> list[Tensor]:
+        outputs = device.execute(Op(call.name, tensors, call.attrs, device.name, call))
+        if not isinstance(outputs, list | tuple) or len(outputs) != len(call.output_dtypes):
+            raise InternalError(
+                f"{type(device).__name__}.execute must give a list of {len(call.output_dtypes)} "
+                f"tensors for {call.name}, not {reprlib.repr(outputs)}"
+            )
+        return [self._returned(device, "execute", output) for output in outputs]
+
+    def _on_host(self, array: Array) -> Tensor:
+        return Tensor(self, self.host_cpu, array.dtype, array)
+
+    def _check_own(self, tensor: Tensor) -> None:
+        if type(tensor) is not Tensor:
+            raise InvalidArgumentError(
+                f"expected a Tensor, not {type(tensor).__name__}: make one with Context.tensor"
+            )
+        if tensor.context is not self:
+            raise InvalidArgumentError(
+                f"this tensor on {tensor.device} belongs to another context: "
+                "pass its .numpy() instead"
+            )
+
+    def _returned(self, device: CustomDevice, method: str, tensor: Any) -> Tensor:
+        if type(tensor) is not Tensor or tensor.context is not self:
+            raise InternalError(
+                f"{type(device).__name__}.{method} gave {reprlib.repr(tensor)}: it must give "
+                "tensors of its own context, made by self.wrap or self.context"
+            )
+        return tensor

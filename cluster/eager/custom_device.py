@@ -1,0 +1,64 @@
+"""Devices written in Python, which hold tensors and run ops in their own way."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from cluster.core.dtypes import as_dtype
+from cluster.core.errors import FailedPreconditionError, UnimplementedError
+from cluster.eager.call import Call
+from cluster.eager.tensor import Tensor
+
+if TYPE_CHECKING:
+    from cluster.eager.context import Context
+
+
+@dataclass(slots=True)
+class Op:
+    """One call, as a custom device sees it: flat inputs, and every attribute in normal form.
+
+    `call` is podslice's own: with it the mesh device runs the op's kernel on each block.
+    """
+
+    name: str
+    inputs: list[Tensor]
+    attrs: Mapping[str, Any]
+    device: str
+    call: Call = field(repr=False)
+
+
+class CustomDevice:
+    """Override the three methods. Each runs on the caller's thread, and may use `self.context`.
+
+    `name` and `context` are set by `Context.register_custom_device`.
+    """
+
+    name: str
+    context: Context
+
+    def wrap(self, payload: Any, *, shape: Iterable[int], dtype: Any) -> Tensor:
+        """A tensor on this device that holds `payload`."""
+        try:
+            context, name = self.context, self.name
+        except AttributeError:
+            raise FailedPreconditionError(
+                f"this {type(self).__name__} has no context: pass it to register_custom_device"
+            ) from None
+        return Tensor(context, name, as_dtype(dtype), payload, self, tuple(shape))
+
+    def copy_to_device(self, tensor: Tensor) -> Tensor:
+        """Take in a tensor from any device, this one included."""
+        raise self._lacks("copy_to_device")
+
+    def copy_from_device(self, tensor: Tensor, target_name: str) -> Tensor:
+        """Give one of this device's tensors as a tensor on the named CPU."""
+        raise self._lacks("copy_from_device")
+
+    def execute(self, op: Op) -> Sequence[Tensor]:
+        """Run an op, and give its flat outputs. The inputs come uncopied, wherever they lie."""
+        raise self._lacks("execute")
+
+    def _lacks(self, method: str) -> UnimplementedError:
+        return UnimplementedError(f"custom device {type(self).__name__} must define {method}")

@@ -1,0 +1,81 @@
+"""The op table: a row for each op, with its signature, kernel and gradient.
+
+A kernel is `kernel(xp, *inputs, **attrs)`. docs/eager.md has the whole contract.
+"""
+
+import inspect
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from typing import Any, TypeAlias, TypeVar
+
+from cluster.core.errors import AlreadyExistsError
+from cluster.eager.signature import Signature, signature_of
+
+Namespace: TypeAlias = Any  # numpy or jax.numpy
+Kernel: TypeAlias = Callable[..., Any]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_FAMILIES = "cluster.eager.kernels"
+
+
+@dataclass(slots=True)
+class Row:
+    """`host_only` marks a kernel that needs NumPy and real values, and so cannot be traced."""
+
+    name: str
+    kernel: Kernel | None = None
+    gradient: Callable[..., Any] | None = None
+    host_only: bool = False
+
+    @property
+    def signature(self) -> Signature:
+        return signature_of(self.name)
+
+
+_ROWS: dict[str, Row] = {}
+
+
+def row_of(name: str) -> Row:
+    """The row of any of TensorFlow's ops, with a kernel or not."""
+    signature_of(name)
+    _load_families()
+    return _ROWS.setdefault(name, Row(name))
+
+
+def rows_with_kernels() -> list[Row]:
+    _load_families()
+    return [row for row in _ROWS.values() if row.kernel is not None]
+
+
+def kernel(*names: str, host_only: bool = False) -> Callable[[Function], Function]:
+    """Make the decorated function the kernel of these ops."""
+
+    def register(function: Function) -> Function:
+        add_kernels(dict.fromkeys(names, function), host_only=host_only)
+        return function
+
+    return register
+
+
+def add_kernels(kernels: Mapping[str, Kernel], *, host_only: bool = False) -> None:
+    for name, function in kernels.items():
+        row = _ROWS.setdefault(name, Row(name))
+        if row.kernel is not None:
+            raise AlreadyExistsError(f"{name} already has a kernel, in {row.kernel.__module__}")
+        row.kernel, row.host_only = function, host_only
+
+
+@cache
+def keywords_of(function: Kernel) -> tuple[str, ...]:
+    """The attributes that a kernel asks for, and `resources` if it wants the resource manager."""
+    parameters = inspect.signature(function).parameters.values()
+    return tuple(each.name for each in parameters if each.kind is each.KEYWORD_ONLY)
+
+
+@cache
+def _load_families() -> None:
+    for family in pkgutil.iter_modules(import_module(_FAMILIES).__path__):
+        import_module(f"{_FAMILIES}.{family.name}")
