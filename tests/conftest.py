@@ -5,6 +5,7 @@ a Ray of its own (`LocalRay`, with `add_node` and `kill_node`) runs its driver w
 """
 
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -40,3 +41,28 @@ def run_python(tmp_path, user_env):
         return result
 
     return run
+
+
+@pytest.fixture
+def podslice(tmp_path, user_env):
+    """Run the command in `tmp_path` as a user would, and return the result."""
+
+    def run(*args, env=None, cwd=tmp_path, timeout=120):
+        return subprocess.run(
+            [sys.executable, "-m", "podslice", *map(str, args)],
+            env=user_env | (env or {}),
+            cwd=cwd,
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+        )
+
+    return run
+
+
+@pytest.fixture
+def dead_address():
+    """An address on loopback that is ours, and refuses connections."""
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{reserved.getsockname()[1]}"

@@ -1,19 +1,28 @@
 """Which Ray a driver uses. All jobs of one process share one connection."""
 
 import ipaddress
+import logging
 import os
 import socket
+import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
-from cluster.core.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError
-from cluster.job import local_ray
+from cluster.core.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    ResourceExhaustedError,
+    UnavailableError,
+)
+from cluster.job import local_ray, submit_files
 
 _PROBE_SECONDS = 5.0
+_MOST_BYTES_UNASKED = 100 * 2**20
 TOKEN_CURE = (
     "Put the cluster's token in RAY_AUTH_TOKEN or ~/.ray/auth_token; "
     "`ray get-auth-token` prints it on the head."
@@ -107,12 +116,29 @@ def _open(address: str | None, working_dir: Path | None, cleanup: ExitStack) -> 
     cleanup.enter_context(local_ray.using_token())
     cleanup.callback(ray.shutdown)
     try:
-        local_ray.join(target.address, on_loopback=on_loopback)
+        with tempfile.TemporaryDirectory(prefix="podslice-code-") as staging:
+            code = None if in_ray_job() else _code_to_ship(working_dir, Path(staging))
+            local_ray.join(target.address, on_loopback=on_loopback, runtime_env=code)
     except ray.exceptions.AuthenticationError:
         raise target.failed("its token is missing or wrong", TOKEN_CURE) from None
     except (ConnectionError, RuntimeError) as error:
         raise target.failed(str(error.__cause__ or error).strip().rstrip(".")) from None
     return Connection(target.address)
+
+
+def _code_to_ship(working_dir: Path | None, staging: Path) -> dict[str, Any]:
+    """Nodes may join later, so what any of them could lack goes along; Ray caches it by content."""
+    runtime_env: dict[str, Any] = {"py_modules": submit_files.stage_podslice(staging)}
+    if working_dir is not None:
+        folder = working_dir.absolute()
+        try:
+            if files := submit_files.list_files(
+                folder, submit_files.CHECKPOINT_FILES, _MOST_BYTES_UNASKED
+            ):
+                runtime_env["working_dir"] = submit_files.pack(folder, files, staging)
+        except (ResourceExhaustedError, OSError) as error:
+            logging.getLogger("podslice").warning("Going on without shipping the folder: %s", error)
+    return runtime_env
 
 
 def _choose(address: str | None) -> _Target | None:

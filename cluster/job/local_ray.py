@@ -18,7 +18,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -28,6 +28,8 @@ from cluster.job import ray_keeper
 
 _START_SECONDS = 180.0
 _STOP_SECONDS = 15.0
+_CONNECT_SECONDS = 5.0
+_ANSWER_SECONDS = 300.0
 # Ray's sockets lie about 70 bytes below its folder, and a socket's path is limited to 103.
 _LONGEST_TEMP_ROOT = 16
 _SETTINGS = {
@@ -176,6 +178,7 @@ def _serve(channel: socket.socket, folder: Path) -> None:
 
 
 def _start_node(folder: Path, head: Any, options: dict[str, Any]) -> Any:
+    from ray._private import utils
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 
@@ -201,7 +204,14 @@ def _start_node(folder: Path, head: Any, options: dict[str, Any]) -> Any:
     elif options["include_dashboard"]:
         with socket.create_server(("127.0.0.1", 0)) as unused:
             defaults["dashboard_port"] = unused.getsockname()[1]
-    return PrivateNode(RayParams(**defaults | options), head=head is None, shutdown_at_exit=False)
+    with ExitStack() as stack:
+        if not (options.get("include_dashboard") or (head is not None and head.webui_url)):
+            # Told that the dashboard's packages are missing, a node's agent loads no metrics.
+            stack.enter_context(_setting(utils, "get_dashboard_dependency_error", ImportError))
+            if head is None:
+                defaults["_system_config"] = {"enable_metrics_collection": False}
+        parameters = RayParams(**defaults | options)
+        return PrivateNode(parameters, head=head is None, shutdown_at_exit=False)
 
 
 @contextmanager
@@ -231,7 +241,7 @@ def _setting(owner: object, name: str, value: object) -> Iterator[None]:
 @contextmanager
 def using_token(token: str | None = None) -> Iterator[None]:
     """Make this process show `token`, or else the user's own, with no lasting trace of either."""
-    from ray._raylet import AuthenticationTokenLoader
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
     loader = AuthenticationTokenLoader.instance()
     loader.reset_cache()
@@ -258,7 +268,7 @@ def join(address: str, *, on_loopback: bool, runtime_env: dict[str, Any] | None 
         if threading.current_thread() is threading.main_thread() and handler is not None:
             stack.callback(signal.signal, signal.SIGTERM, handler)
         stack.enter_context(quiet())
-        ray.init(address, runtime_env=runtime_env, configure_logging=True, logging_level="error")
+        ray.init(address, runtime_env=runtime_env, logging_level=logging.ERROR)
 
 
 @contextmanager
@@ -275,7 +285,7 @@ def quiet() -> Iterator[None]:
 
 def head_address_file() -> Path:
     """Where `ray start` records the address of this machine's head."""
-    from ray._private.utils import get_ray_address_file
+    from ray._common.utils import get_ray_address_file
 
     return Path(get_ray_address_file(None))
 
@@ -286,3 +296,31 @@ def started_by_this_process() -> bool:
 
     node: Any = worker._global_node
     return node is not None and bool(node.is_head())
+
+
+def visit_shipped(folder: Path, excludes: list[str], visit: Callable[[Path], None]) -> None:
+    """Call `visit` on every path that Ray's rules and `excludes` leave in a working directory."""
+    from ray._private import ray_constants
+    from ray._private.runtime_env import packaging
+
+    patterns = [*ray_constants.get_runtime_env_default_excludes(), *excludes]
+    use_gitignore = os.environ.get(ray_constants.RAY_RUNTIME_ENV_IGNORE_GITIGNORE) != "1"
+    silent = logging.Logger("silent", logging.CRITICAL)
+    excluded = packaging._get_excludes(folder, patterns)
+    packaging._dir_travel(folder, [excluded], visit, use_gitignore, silent)
+
+
+def job_client(url: str) -> Any:
+    """Ray's job client, with deadlines, and for `url` even if the environment names another."""
+    from ray.job_submission import JobSubmissionClient
+
+    class Client(JobSubmissionClient):
+        def _do_request(self, method: str, endpoint: str, **options: Any) -> Any:
+            answer = _CONNECT_SECONDS * 3 if endpoint == "/api/version" else _ANSWER_SECONDS
+            connect = _ANSWER_SECONDS if method == "PUT" else _CONNECT_SECONDS  # covers sending too
+            return super()._do_request(method, endpoint, timeout=(connect, answer), **options)
+
+    for module in ("dashboard_sdk", "job.sdk"):  # these two set their own log level
+        logging.getLogger(f"ray.dashboard.modules.{module}").setLevel(logging.ERROR)
+    with _environment({"RAY_API_SERVER_ADDRESS": url}):
+        return Client(url)

@@ -1,0 +1,69 @@
+"""How every command reports progress and failure."""
+
+import functools
+import io
+import logging
+import sys
+from collections.abc import Callable
+from typing import ParamSpec
+
+import typer
+
+from cluster.core.errors import Error, InvalidArgumentError
+
+FAILED = 1
+WRONG_CALL = 2
+INTERRUPTED = 130
+
+_P = ParamSpec("_P")
+
+
+def reporting_errors(command: Callable[_P, None]) -> Callable[_P, None]:
+    """Turn the errors that a user can cure into a few lines and an exit status."""
+
+    @functools.wraps(command)
+    def reporting(*args: _P.args, **kwargs: _P.kwargs) -> None:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            # Keep a piped log in order with stderr, and never fail over a letter it cannot encode.
+            sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
+        try:
+            command(*args, **kwargs)
+        except KeyboardInterrupt:
+            raise typer.Exit(INTERRUPTED) from None
+        except BrokenPipeError as error:
+            if not hasattr(error, "host"):
+                raise  # the reader has had enough, and typer ends quietly
+            raise _reported(error) from None
+        except Exception as error:
+            if not (isinstance(error, Error | OSError) or hasattr(error, "host")):
+                raise
+            raise _reported(error) from None
+
+    return reporting
+
+
+def _reported(error: Exception) -> typer.Exit:
+    from_program = hasattr(error, "host")
+    kind = f"{type(error).__name__}: " if from_program else ""
+    say("\n".join([f"{kind}{error}", *getattr(error, "__notes__", ())]), label="error", color="red")
+    is_wrong_call = isinstance(error, InvalidArgumentError) and not from_program
+    return typer.Exit(WRONG_CALL if is_wrong_call else FAILED)
+
+
+def say(message: str, *, label: str = "", color: str | None = None) -> None:
+    """Write to stderr, so that stdout holds only the program's output. Text is never markup."""
+    typer.echo((typer.style(f"{label}: ", color, bold=True) if label else "") + message, err=True)
+
+
+class _Progress(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = "warning" if record.levelno >= logging.WARNING else ""
+        say(self.format(record), label=label, color="yellow")
+
+
+def show_progress() -> None:
+    """Print what the driver logs."""
+    logger = logging.getLogger("podslice")
+    logger.handlers = [_Progress()]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
