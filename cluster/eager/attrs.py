@@ -9,7 +9,7 @@ from typing import Any, Final
 
 import numpy as np
 
-from cluster.core.dtypes import Shape, as_dtype, name_of
+from cluster.core.dtypes import Array, Shape, as_dtype, name_of
 from cluster.core.errors import InvalidArgumentError
 from cluster.eager.values import own_array
 
@@ -30,8 +30,8 @@ class Attr:
     def from_row(cls, row: dict[str, Any]) -> "Attr":
         attr = cls(row["name"], row["kind"], minimum=row.get("minimum"))
         default = row.get("default", REQUIRED)
-        if isinstance(default, dict):
-            default = own_array(default["value"], as_dtype(default["dtype"]))
+        if default is not REQUIRED and attr._item_kind == "tensor":
+            default = tuple(map(_stored, default)) if attr._is_list else _stored(default)
         elif default is not REQUIRED and default is not None:
             default = attr._convert(default)
         allowed = tuple(map(_CONVERTERS[attr._item_kind], row.get("allowed", ())))
@@ -73,6 +73,10 @@ class Attr:
     def _convert(self, value: Any) -> Any:
         convert = _CONVERTERS[self._item_kind]
         return tuple(map(convert, _sequence(value))) if self._is_list else convert(value)
+
+
+def _stored(tensor: dict[str, Any]) -> Array:
+    return own_array(tensor["value"], as_dtype(tensor["dtype"]))
 
 
 def _sequence(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """From an eager call's inputs and attributes to a `Call`, by the op's signature alone."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from itertools import islice
 from typing import Any, TypeAlias
 
@@ -26,12 +27,17 @@ def bind(
     name: str, inputs: Sequence[Any], attrs: Attrs | None, adopt: Callable[[Array], Tensor]
 ) -> tuple[Call, list[Tensor]]:
     """The call and its flat inputs. `adopt` makes tensors of the inputs that are not yet."""
-    if all(type(value) is Tensor for value in inputs):
-        return call_for(name, [tensor.dtype for tensor in inputs], attrs), list(inputs)
-    signature = signature_of(name)
+    donors = _dtype_donors(name, *map(type, inputs))
+    sizes = None
     try:
-        sizes, flat = _flatten(signature, inputs, attrs or {})
-        tensors = _as_tensors(signature, sizes, flat, attrs or {}, adopt)
+        if donors is None:
+            signature = signature_of(name)
+            sizes, flat = _flatten(signature, inputs, attrs or {})
+            tensors = _as_tensors(signature, sizes, flat, attrs or {}, adopt)
+        else:
+            tensors = list(inputs)
+            for scalar, donor in donors:
+                tensors[scalar] = adopt(own_array(inputs[scalar], inputs[donor].dtype))
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"{name}: {error}") from None
     return call_for(name, [tensor.dtype for tensor in tensors], attrs, sizes), tensors
@@ -43,14 +49,35 @@ def call_for(
     """The call for flat inputs of these dtypes. A repeat costs one dictionary look-up."""
     try:
         key = (name, sizes, _attrs_key(attrs) if attrs else None, *dtypes)
-    except TypeError:
+    except (TypeError, RecursionError):
         return _infer(name, dtypes, attrs or {}, sizes)
     call = _CALLS.get(key)
     if call is None:
+        call = _infer(name, dtypes, attrs or {}, sizes)
         if len(_CALLS) >= _MAX_CACHED_CALLS:
             _CALLS.clear()
-        call = _CALLS[key] = _infer(name, dtypes, attrs or {}, sizes)
+        if not any(isinstance(value, np.ndarray) for value in call.attrs.values()):
+            _CALLS[key] = call
     return call
+
+
+@lru_cache(_MAX_CACHED_CALLS)
+def _dtype_donors(name: str, *types: type) -> tuple[tuple[int, int], ...] | None:
+    """A short cut for the likes of `0.1 * x`: each number's place, and its dtype's tensor's.
+
+    None unless every input is a tensor, or a number that shares its type attribute with one.
+    """
+    others = [place for place, kind in enumerate(types) if kind is not Tensor]
+    if not others:
+        return ()
+    args = signature_of(name).inputs
+    if len(args) != len(types) or any(arg.length_attr for arg in args):
+        return None
+    donors = {arg.type_attr: place for place, arg in enumerate(args) if place not in others}
+    donors.pop("", None)
+    if all(types[place] in (int, float) and args[place].type_attr in donors for place in others):
+        return tuple((place, donors[args[place].type_attr]) for place in others)
+    return None
 
 
 def _attrs_key(attrs: Attrs) -> tuple[Any, ...]:
@@ -151,6 +178,7 @@ def _as_tensors(
 ) -> list[Tensor]:
     # Inputs that must agree in dtype share a key: an attribute, and a place in it if it is a list.
     sharing: dict[tuple[str, int | None], list[int]] = {}
+    key: tuple[str, int | None]
     tensors = list(flat)
     start = 0
     for arg, size in zip(signature.inputs, sizes, strict=True):

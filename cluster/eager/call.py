@@ -81,8 +81,8 @@ class Call:
                     "use other ops, or run it on a custom device that implements it"
                 )
             keywords = keywords_of(kernel)
-            attrs = {name: self.attrs[name] for name in keywords if name != "resources"}
-            self._wants_resources = "resources" in keywords
+            attrs = {name: self.attrs[name] for name in keywords if name != "resource_manager"}
+            self._wants_resources = "resource_manager" in keywords
             self._kernel = partial(kernel, **attrs) if attrs else kernel
         return self._kernel
 
@@ -93,7 +93,7 @@ class Call:
         kernel = self._kernel or self.require_kernel()
         if self._wants_resources:
             assert resources is not None, f"{self.name} is stateful"
-            kernel = partial(kernel, resources=resources)
+            kernel = partial(kernel, resource_manager=resources)
         arguments = self.group(inputs) if self._has_list_input else inputs
         try:
             result = _QUIET.copy().run(kernel, xp, *arguments)

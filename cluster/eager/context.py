@@ -184,7 +184,8 @@ class Context:
         self, call: Call, tensors: list[Tensor], requested: str, inputs: Sequence[Any]
     ) -> list[Tensor]:
         call.require_kernel()
-        target = next((each.device for each in tensors if each.dtype is RESOURCE), requested)
+        handles = [each for each in tensors if each.dtype is RESOURCE]
+        target = handles[0].device if handles else requested
         if self._policy != "silent":
             # Arrays and Python values had no device, and leaving a custom one is always allowed.
             for group in inputs:

@@ -159,7 +159,7 @@ class OpQueue:
             failure.error.add_note("A stateful op failed, so later ones fail too until sync().")
             # The skipped op may have consumed a failure that an earlier sync() already reported.
             if not any(failure is known for known in self._failures):
-                self._failures.append(failure)
+                self._failures.append(Failure(failure.error))
 
     def _recover(self) -> Failure | None:
         failures, self._failures, self._state_failure = self._failures, [], None

@@ -70,7 +70,7 @@ def add_kernels(kernels: Mapping[str, Kernel], *, host_only: bool = False) -> No
 
 @cache
 def keywords_of(function: Kernel) -> tuple[str, ...]:
-    """The attributes that a kernel asks for, and `resources` if it wants the resource manager."""
+    """The attributes that a kernel asks for, and `resource_manager` if it is stateful."""
     parameters = inspect.signature(function).parameters.values()
     return tuple(each.name for each in parameters if each.kind is each.KEYWORD_ONLY)
 

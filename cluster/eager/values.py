@@ -11,6 +11,17 @@ from cluster.core.dtypes import STRING, Array, DType, Opaque, as_array, name_of
 from cluster.core.errors import InvalidArgumentError
 
 _MAX_RANK = 64  # NumPy's own limit
+_FLOAT4_MAX = 6.0
+# Numbers up to these sizes need no further check.
+_SAFE_MAGNITUDES: dict[tuple[type, DType | None], float] = {
+    (kind, np.dtype(dtype)): limit
+    for kinds, dtypes, limit in [
+        ((int, float), (np.float32, np.float64, ml_dtypes.bfloat16), 1e18),
+        ((int,), (np.int32, np.int64), 2**31 - 1),
+    ]
+    for kind in kinds
+    for dtype in dtypes
+}
 # The dtypes that a Python value may take when nothing else decides, best first.
 # A mix of types follows the earliest row.
 _NATURAL_DTYPES: dict[type, tuple[np.dtype[Any], ...]] = {
@@ -67,9 +78,10 @@ def own_array(value: Any, dtype: DType | None = None) -> Array:
     """A read-only copy of `value`. Floats may round to `dtype`; any other change is refused."""
     if isinstance(dtype, Opaque):
         raise InvalidArgumentError(f"only an op can make a {dtype} tensor: pass that op's output")
-    types = python_types(value)
     array: Array | None
-    if types is None or str in types or bytes in types:
+    if (limit := _SAFE_MAGNITUDES.get((type(value), dtype))) and abs(value) <= limit:
+        array = np.array(value, dtype)
+    elif (types := python_types(value)) is None or str in types or bytes in types:
         source = as_array(value)
         if dtype is None or dtype == source.dtype:
             array = np.array(source, order="C")
@@ -106,11 +118,9 @@ def _converted(numbers: Any, dtype: np.dtype[Any]) -> Array | None:
 
 
 def _only_rounded(numbers: Any, array: Array) -> bool:
-    if type(numbers) in (float, int) and array.itemsize >= 4 and abs(numbers) < 1e38:
-        return True
     wide = np.asarray(numbers, np.complex128 if array.dtype.kind == "c" else np.float64)
     if array.dtype == ml_dtypes.float4_e2m1fn:  # it has no infinity or NaN to overflow to
-        return bool((abs(wide) <= float(ml_dtypes.finfo(array.dtype).max)).all())
+        return bool((np.abs(wide) <= _FLOAT4_MAX).all())
     return bool(
         (np.isfinite(wide) == np.isfinite(array)).all()
         and (np.isnan(wide) == np.isnan(array)).all()

@@ -34,10 +34,10 @@ def _checked(resource: object, handle: Handle, dtype: DType) -> Variable:
 
 @kernel("VarHandleOp", host_only=True)
 def var_handle(
-    xp: Namespace, *, container: str, shared_name: str, resources: ResourceManager
+    xp: Namespace, *, container: str, shared_name: str, resource_manager: ResourceManager
 ) -> Handle:
     if shared_name in _ANONYMOUS:
-        return resources.anonymous_handle(container)
+        return resource_manager.anonymous_handle(container)
     return Handle(container, shared_name)
 
 
@@ -49,9 +49,9 @@ def assign_variable(
     *,
     dtype: DType,
     validate_shape: bool,
-    resources: ResourceManager,
+    resource_manager: ResourceManager,
 ) -> None:
-    found = resources.lookup_or_create(
+    found = resource_manager.lookup_or_create(
         handle.container, handle.name, lambda: Variable(dtype, value)
     )
     variable = _checked(found, handle, dtype)
@@ -64,10 +64,10 @@ def assign_variable(
 
 @kernel("ReadVariableOp", host_only=True)
 def read_variable(
-    xp: Namespace, handle: Handle, *, dtype: DType, resources: ResourceManager
+    xp: Namespace, handle: Handle, *, dtype: DType, resource_manager: ResourceManager
 ) -> Array:
     try:
-        found = resources.lookup(handle.container, handle.name)
+        found = resource_manager.lookup(handle.container, handle.name)
     except NotFoundError:
         raise FailedPreconditionError(
             f"variable {handle.name!r} in container {handle.container!r} has no value: "
@@ -77,19 +77,19 @@ def read_variable(
 
 
 @kernel("VarIsInitializedOp", host_only=True)
-def var_is_initialized(xp: Namespace, handle: Handle, *, resources: ResourceManager) -> bool:
+def var_is_initialized(xp: Namespace, handle: Handle, *, resource_manager: ResourceManager) -> bool:
     try:
-        return isinstance(resources.lookup(handle.container, handle.name), Variable)
+        return isinstance(resource_manager.lookup(handle.container, handle.name), Variable)
     except NotFoundError:
         return False
 
 
 @kernel("DestroyResourceOp", host_only=True)
 def destroy_resource(
-    xp: Namespace, handle: Handle, *, ignore_lookup_error: bool, resources: ResourceManager
+    xp: Namespace, handle: Handle, *, ignore_lookup_error: bool, resource_manager: ResourceManager
 ) -> None:
     try:
-        resources.delete(handle.container, handle.name)
+        resource_manager.delete(handle.container, handle.name)
     except NotFoundError:
         if not ignore_lookup_error:
             raise
