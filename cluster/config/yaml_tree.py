@@ -110,6 +110,8 @@ def _syntax_problem(error: MarkedYAMLError, text: str, place: Place) -> Problem:
         cure = _lookalike(code)
         if "\t" in code and (number == last or code.lstrip(" ").startswith("\t")):
             cure = "this line has a tab; use spaces"
+        elif code.startswith("```"):
+            cure = "this line is a Markdown fence; remove it"
         elif slip := re.match(r"\s*(\w+)(?::(?=\S)|\s*=\s*)(.*)", code):
             cure = f"a key needs a colon and a space; write {slip[1]}: {slip[2]}"
         if cure:

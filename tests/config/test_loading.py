@@ -196,6 +196,7 @@ BOMB = "args:\n  a0: &a0 {x: 1}\n" + "".join(
         ("args: !!python/object:os.system x", 1, "not supported"),
         ("args: &a {b: *a}", 1, "no anchor"),
         ("hosts: 1\n---\nhosts: 2", 3, "second document"),
+        ("```yaml\nhosts: 1\n```", 1, "Markdown fence"),
         ("- hosts: 1", 1, "not a list"),
         (b"hosts: 1\nname: caf\xe9", 2, "UTF-8"),
         pytest.param("args: " + "[" * 200, 1, "64 deep", id="nesting"),
