@@ -1,0 +1,44 @@
+"""CRC32C, and the masked form that TensorFlow's files store."""
+
+import functools
+from collections.abc import Iterable
+
+from fastcrc.crc32 import iscsi
+
+_POLYNOMIAL = 0x82F63B78  # bit-reversed, as are the values below: the top bit is x^0
+_ONE = 1 << 31
+
+
+def crc32c(data: bytes | memoryview, so_far: int = 0) -> int:
+    return iscsi(data, so_far)
+
+
+def mask(crc: int) -> int:
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def combine(parts: Iterable[tuple[int, int]]) -> int:
+    """The CRC of a whole from the (CRC, length) of its parts, so that threads can share a piece."""
+    total = 0
+    for crc, length in parts:
+        total = _multiply(total, _shift(length)) ^ crc if total else crc
+    return total
+
+
+def _multiply(first: int, second: int) -> int:
+    product = 0
+    for bit in range(32):
+        if first & (_ONE >> bit):
+            product ^= second
+        second = (second >> 1) ^ (_POLYNOMIAL if second & 1 else 0)
+    return product
+
+
+@functools.lru_cache(maxsize=1024)
+def _shift(length: int) -> int:
+    """x^(8 * length), modulo the polynomial."""
+    if not length:
+        return _ONE
+    root = _shift(length // 2)
+    square = _multiply(root, root)
+    return _multiply(square, _ONE >> 8) if length % 2 else square

@@ -1,0 +1,187 @@
+"""Moves stored pieces from files into arrays, checking them on the way."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cluster.checkpoint.checksum import combine, crc32c, mask
+from cluster.checkpoint.storage import Source, storage_for
+from cluster.checkpoint.threads import CHUNK_BYTES, SPAN_BYTES, run_all
+from cluster.checkpoint.tiling import split
+from cluster.core import boxes
+from cluster.core.boxes import Box
+from cluster.core.dtypes import Array
+from cluster.core.errors import DataLossError, Error, FailedPreconditionError
+
+_SMALL_BYTES = 64 << 10  # up to here a copy costs less than a system call
+_MAX_GAP_BYTES = 4 << 10  # read over, to keep small pieces in one call
+
+
+class Extent(NamedTuple):
+    """Where a piece's raw, row-major bytes are."""
+
+    file: str
+    offset: int
+    size: int
+    masked_crc: int | None
+    swapped: bool = False  # stored in the byte order that is not this machine's
+    version: Hashable = None  # the file's, where no checksum would show that it was replaced
+
+
+@dataclass(slots=True)
+class Wanted:
+    """A stored piece, and the arrays that want some of it, each with the box that it holds."""
+
+    name: str
+    box: Box
+    targets: list[tuple[Box, Array]] = field(default_factory=list)
+
+    def deliver(self, box: Box, values: Array, done: Array | None = None) -> None:
+        """Copies `values`, the part `box` of the piece, to each target but `done`."""
+        for window, array in self.targets:
+            if array is done:
+                continue
+            if window == box:
+                array[...] = values
+            elif (shared := boxes.overlap(window, box)) is not None:
+                array[boxes.index(shared, window)] = values[boxes.index(shared, box)]
+
+
+Read = tuple[Extent, Wanted]
+
+
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Adds the tensor's name to an error that names a file."""
+    try:
+        yield
+    except Error as error:
+        raise with_name(name, error) from error.__cause__
+
+
+def with_name(name: str, error: Error) -> Error:
+    return type(error)(f"cannot read tensor {name!r}: {error}")
+
+
+def read_all(reads: Sequence[Read]) -> None:
+    large = [read for read in reads if read[0].size > _SMALL_BYTES]
+    spans = [list(_spans(*read)) for read in large]
+    tasks = [
+        partial(_read_span, *read, box, offset)
+        for read, parts in zip(large, spans, strict=True)
+        for box, offset in parts
+    ]
+    batches = _batches([read for read in reads if read[0].size <= _SMALL_BYTES])
+    results: Iterator[Any] = iter(run_all([*tasks, *(partial(_read_batch, b) for b in batches)]))
+    for read, parts in zip(large, spans, strict=True):
+        crc = combine([next(results) for _ in parts])
+        if read[0].masked_crc not in (None, mask(crc)):
+            raise _damage(*read)
+
+
+def _spans(extent: Extent, wanted: Wanted) -> Iterator[tuple[Box, int]]:
+    itemsize, offset = wanted.targets[0][1].itemsize, extent.offset
+    for box in split(wanted.box, SPAN_BYTES // itemsize):
+        yield box, offset
+        offset += boxes.size_of(box) * itemsize
+
+
+def _read_span(extent: Extent, wanted: Wanted, span: Box, start: int) -> tuple[int, int]:
+    """Returns the span's CRC and length."""
+    dtype = wanted.targets[0][1].dtype
+    staging = np.empty(CHUNK_BYTES // dtype.itemsize, dtype)  # takes no memory until touched
+    crc, offset = 0, start
+    with naming(wanted.name), _opened(extent) as source:
+        for box in split(span, len(staging)):
+            count = boxes.size_of(box)
+            owner, values, needed = _landing_place(wanted, box)
+            if needed or extent.masked_crc is not None:
+                if values is None:
+                    values = staging[:count].reshape(boxes.shape_of(box))
+                buffer = values.reshape(-1).view(np.uint8).data
+                source.read_into(offset, buffer)
+                if extent.masked_crc is not None:
+                    crc = crc32c(buffer, crc)
+                if extent.swapped:
+                    _swap_bytes(values)
+                wanted.deliver(box, values, done=owner)
+            offset += count * dtype.itemsize
+    return crc, offset - start
+
+
+def _landing_place(wanted: Wanted, box: Box) -> tuple[Array | None, Array | None, bool]:
+    """A target that holds all of `box` in one run, that run, and whether any target needs `box`."""
+    needed = False
+    for window, array in wanted.targets:
+        shared = boxes.overlap(window, box)
+        needed |= shared is not None
+        if shared == box and (view := array[boxes.index(box, window)]).flags.c_contiguous:
+            return array, view, True
+    return None, None, needed
+
+
+def _batches(reads: Sequence[Read]) -> list[list[Read]]:
+    """Groups pieces that lie next to each other in one file."""
+    by_file: dict[str, list[Read]] = defaultdict(list)
+    for read in reads:
+        by_file[read[0].file].append(read)
+    batches: list[list[Read]] = []
+    for in_file in by_file.values():
+        start = end = -CHUNK_BYTES
+        for read in sorted(in_file, key=lambda read: read[0].offset):
+            _, offset, size, *_ = read[0]
+            if not end <= offset <= end + _MAX_GAP_BYTES or offset + size > start + CHUNK_BYTES:
+                batches.append([])
+                start = offset
+            batches[-1].append(read)
+            end = offset + size
+    return batches
+
+
+def _read_batch(batch: list[Read]) -> None:
+    (first, wanted), (last, _) = batch[0], batch[-1]
+    staging = np.empty(last.offset + last.size - first.offset, np.uint8).data
+    with naming(wanted.name), _opened(first) as source:
+        source.read_into(first.offset, staging)
+    for extent, wanted in batch:
+        start = extent.offset - first.offset
+        stored = staging[start : start + extent.size]
+        if extent.masked_crc is not None and extent.masked_crc != mask(crc32c(stored)):
+            raise _damage(extent, wanted)
+        values: Array = np.ndarray(boxes.shape_of(wanted.box), wanted.targets[0][1].dtype, stored)
+        if extent.swapped:
+            _swap_bytes(values)
+        wanted.deliver(wanted.box, values)
+
+
+@contextmanager
+def _opened(extent: Extent) -> Iterator[Source]:
+    with closing(storage_for(extent.file).open(extent.file)) as source:
+        if extent.version not in (None, source.version):
+            raise FailedPreconditionError(f"{extent.file} changed after it was opened: reopen it")
+        yield source
+
+
+def _swap_bytes(values: Array) -> None:
+    width = values.itemsize // (2 if values.dtype.kind == "c" else 1)
+    values.reshape(-1).view(f"u{width}").byteswap(inplace=True)
+
+
+def _damage(extent: Extent, wanted: Wanted) -> Error:
+    reason = f"the {extent.size:,} bytes at {extent.offset:,} fail their checksum"
+    return with_name(wanted.name, damaged(extent.file, reason))
+
+
+def damaged(file: str, reason: object) -> DataLossError:
+    return DataLossError(f"{file} is damaged: {reason}. Use another copy, or an earlier checkpoint")
+
+
+def check_within(extent: Extent, file_size: int) -> None:
+    end = extent.offset + extent.size
+    if end > file_size:
+        raise damaged(extent.file, f"it is truncated to {file_size:,} bytes, and needs {end:,}")

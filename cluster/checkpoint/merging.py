@@ -1,0 +1,132 @@
+"""Joins bundles into one, without copying their data."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import partial
+
+from cluster.checkpoint import slices
+from cluster.checkpoint.bundle import NATIVE_BIG_ENDIAN, Index
+from cluster.checkpoint.commit import commit, discard_data
+from cluster.checkpoint.data_in import damaged
+from cluster.checkpoint.paths import PathLike, as_destination, as_path, index_file
+from cluster.checkpoint.storage import Storage, storage_for
+from cluster.checkpoint.threads import run_all
+from cluster.checkpoint.tiling import find_overlap
+from cluster.core.boxes import Box
+from cluster.core.dtypes import Shape
+from cluster.core.errors import Error, InvalidArgumentError
+from cluster.core.protos.tensor_bundle_pb2 import BundleEntryProto
+
+
+def merge(parts: Iterable[PathLike], prefix: PathLike) -> None:
+    """Moves the bundles at `parts` into one at `prefix`, durably. A failure changes nothing."""
+    if isinstance(parts, str | os.PathLike):
+        raise InvalidArgumentError(f"merge takes a list of prefixes: try [{parts!r}]")
+    prefix = as_destination(prefix)
+    storage = storage_for(prefix)
+    merged = _Merged()
+    for part in parts:
+        merged.add(Index(as_path(part)))
+    entries = merged.finish()
+    storage.make_directories(os.path.dirname(prefix))
+    run_all([partial(storage.sync, file) for file in merged.files])  # TensorFlow's writer does not
+    commit(prefix, list(merged.files), entries, merged.big_endian)
+    _discard_parts(storage, merged.shard_counts, prefix)
+
+
+def _discard_parts(storage: Storage, shard_counts: dict[str, int], prefix: str) -> None:
+    name, home = os.path.basename(prefix), storage.canonical(os.path.dirname(prefix))
+    directories = {
+        each: storage.canonical(each) for each in set(map(os.path.dirname, shard_counts))
+    }
+    for part, count in shard_counts.items():
+        if (directories[os.path.dirname(part)], os.path.basename(part)) != (home, name):
+            storage.discard(index_file(part))
+            discard_data(storage, part, count)
+    for directory in directories:
+        storage.discard_if_empty(directory)
+
+
+@dataclass(slots=True)
+class _Sliced:
+    """A tensor that is stored in pieces, and the part that first listed it."""
+
+    part: str
+    shape: Shape
+    entry: BundleEntryProto
+    boxes: list[Box] = field(default_factory=list)
+
+
+class _Merged:
+    def __init__(self) -> None:
+        self.files: dict[str, int] = {}  # only those that an entry uses, with their new shard ids
+        self.shard_counts: dict[str, int] = {}
+        self.big_endian = NATIVE_BIG_ENDIAN
+        self._entries: dict[bytes, bytes] = {}
+        self._sliced: dict[bytes, _Sliced] = {}
+        self._whole: dict[bytes, str] = {}  # the part that holds each unsliced tensor
+
+    def add(self, index: Index) -> None:
+        if self.files and index.entries and index.big_endian != self.big_endian:
+            raise InvalidArgumentError(
+                f"{index.prefix} has another byte order than the parts before it: "
+                "read it and write it again on this machine"
+            )
+        if index.entries:
+            self.big_endian = index.big_endian
+        self.shard_counts[index.prefix] = index.shard_count
+        for key in index.entries:
+            if key[0]:  # pieces are reached through their tensor
+                try:
+                    self._add_tensor(index, key)
+                except Error as error:
+                    name = slices.decode_name(key)
+                    raise type(error)(f"cannot merge tensor {name!r}: {error}") from error.__cause__
+
+    def _add_tensor(self, index: Index, key: bytes) -> None:
+        entry, known = index.entry(key), self._sliced.get(key)
+        pieces = entry.slices
+        if rival := self._whole.get(key) or (known and not pieces and known.part):
+            raise InvalidArgumentError(f"both {rival} and {index.prefix} hold it: save it once")
+        if not pieces:
+            self._whole[key] = index.prefix
+            self._add_data(index, key, entry)
+            return
+        try:
+            if known is None:
+                head = BundleEntryProto(dtype=entry.dtype, shape=entry.shape)
+                known = _Sliced(index.prefix, slices.decode_shape(entry.shape), head)
+                self._sliced[key] = known
+            elif entry.dtype != known.entry.dtype or entry.shape != known.entry.shape:
+                raise InvalidArgumentError(
+                    f"{known.part} and {index.prefix} give it different shapes or dtypes: "
+                    "merge only the parts of one save"
+                )
+            for piece in pieces:
+                extents, box = slices.decode_slice(piece, known.shape)
+                piece_key = slices.piece_key(key, extents)
+                known.boxes.append(box)
+                known.entry.slices.append(piece)
+                if piece_key in self._entries:
+                    raise InvalidArgumentError(
+                        f"{index.prefix} repeats its piece {slices.describe(box)}: save it once"
+                    )
+                self._add_data(index, piece_key, index.entry(piece_key))
+        except ValueError as error:
+            raise damaged(index.path, error) from None
+
+    def _add_data(self, index: Index, key: bytes, entry: BundleEntryProto) -> None:
+        entry.shard_id = self.files.setdefault(index.extent(entry).file, len(self.files))
+        self._entries[key] = entry.SerializeToString()
+
+    def finish(self) -> dict[bytes, bytes]:
+        for key, tensor in self._sliced.items():
+            if pair := find_overlap(tensor.boxes):
+                raise InvalidArgumentError(
+                    f"cannot merge tensor {slices.decode_name(key)!r}: its pieces "
+                    f"{slices.describe(pair[0])} and {slices.describe(pair[1])} overlap. "
+                    "Merge only the parts of one save"
+                )
+            self._entries[key] = tensor.entry.SerializeToString()
+        return self._entries

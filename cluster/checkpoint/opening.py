@@ -1,0 +1,122 @@
+"""Finds the checkpoint that a path means."""
+
+import fnmatch
+import os
+import re
+
+from cluster.checkpoint.bundle import BundleReader
+from cluster.checkpoint.legacy import LegacyReader
+from cluster.checkpoint.paths import PathLike, as_path, index_file, prefix_of
+from cluster.checkpoint.reader import Reader
+from cluster.checkpoint.safetensors_format import INDEX_SUFFIX, SUFFIX, SafetensorsReader
+from cluster.checkpoint.state import STATE_FILE, read_state
+from cluster.checkpoint.storage import storage_for
+from cluster.core.errors import InvalidArgumentError, NotFoundError
+
+_SAVED_MODEL_FILES = {"saved_model.pb", "saved_model.pbtxt"}
+_V1_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})", re.DOTALL)
+_SAFETENSORS_SHARD = re.compile(r"-\d+-of-0*(?:[2-9]|[1-9]\d+)\.safetensors$")
+
+
+def open(path: PathLike) -> Reader:
+    """Opens a checkpoint for reading.
+
+    `path` is a bundle's prefix, index or data file; a V1 file or wildcard; a safetensors file or
+    index; or a directory that holds a `checkpoint` state file, a SavedModel or safetensors.
+    """
+    path = as_path(path)
+    storage = storage_for(path)
+    if storage.is_directory(path) and not storage.is_file(index_file(path)):
+        return _open_directory(path)
+    if reader := _open_files(path):
+        return reader
+    raise NotFoundError(
+        f"there is no checkpoint at {path}: {index_file(prefix_of(path) or path)} does not exist. "
+        + _suggestion(os.path.dirname(path))
+    )
+
+
+def _open_files(path: str) -> Reader | None:
+    storage = storage_for(path)
+    if storage.is_file(index_file(path)):
+        return BundleReader(path)
+    if prefix := prefix_of(path):
+        return BundleReader(prefix) if storage.is_file(index_file(prefix)) else None
+    if storage.is_file(path):
+        if path.endswith((SUFFIX, INDEX_SUFFIX)):
+            return SafetensorsReader(path)
+        return LegacyReader(path, [path])
+    files = _match_v1_shards(path)
+    return LegacyReader(path, files) if files else None
+
+
+def _match_v1_shards(path: str) -> list[str]:
+    """Only `?` and `*` are wildcards, only in the last component, and only for V1 shards."""
+    directory, pattern = os.path.split(path)
+    storage = storage_for(path)
+    if not {"?", "*"} & set(pattern) or not storage.is_directory(directory):
+        return []
+    names = fnmatch.filter(storage.names_in(directory), pattern.replace("[", "[[]"))
+    shards = [match for name in names if (match := _V1_SHARD.fullmatch(name))]
+    saves = {(match[1], int(match[2])) for match in shards}
+    if not saves:
+        return []
+    if len(saves) > 1:
+        raise InvalidArgumentError(
+            f"{path} matches the files of {len(saves)} checkpoints: narrow it to one"
+        )
+    ((stem, count),) = saves
+    files = [os.path.join(directory, f"{stem}-{n:05d}-of-{count:05d}") for n in range(count)]
+    return files  # all of them, so that a missing shard is an error and not fewer tensors
+
+
+def _open_directory(directory: str) -> Reader:
+    names = storage_for(directory).names_in(directory)
+    if _SAVED_MODEL_FILES.intersection(names):
+        if reader := _open_files(os.path.join(directory, "variables", "variables")):
+            return reader
+        raise NotFoundError(
+            f"the SavedModel in {directory} has no variables/variables.index: "
+            "it has no variables, or was not copied whole"
+        )
+    if state := read_state(directory):
+        latest = os.path.join(directory, state.latest)
+        # TensorFlow often stores absolute paths, which go stale when the directory moves.
+        moved = os.path.join(directory, os.path.basename(latest))
+        if reader := _open_files(latest) or (os.path.isabs(state.latest) and _open_files(moved)):
+            return reader
+        raise NotFoundError(
+            f"{os.path.join(directory, STATE_FILE)} names {latest}, which does not exist. "
+            + _suggestion(directory)
+        )
+    return SafetensorsReader(os.path.join(directory, _choose_safetensors(directory, names)))
+
+
+def _choose_safetensors(directory: str, names: list[str]) -> str:
+    for usual in ("model" + SUFFIX, "model" + INDEX_SUFFIX):  # the order that transformers uses
+        if usual in names:
+            return usual
+    visible = [name for name in names if not name.startswith(".")]
+    found = [name for name in visible if name.endswith(INDEX_SUFFIX)]
+    found = found or [name for name in visible if name.endswith(SUFFIX)]
+    if not found:
+        raise NotFoundError(
+            f"{directory} has no `{STATE_FILE}` file, SavedModel or safetensors. "
+            + _suggestion(directory)
+        )
+    if any(map(_SAFETENSORS_SHARD.search, found)):
+        raise NotFoundError(
+            f"{directory} has shards of safetensors but no *{INDEX_SUFFIX}: fetch that file too"
+        )
+    if len(found) > 1:
+        raise InvalidArgumentError(f"{directory} holds {', '.join(found[:5])}: open one by name")
+    return found[0]
+
+
+def _suggestion(directory: str) -> str:
+    storage = storage_for(directory)
+    names = storage.names_in(directory) if storage.is_directory(directory) else []
+    prefixes = [name.removesuffix(".index") for name in names if name.endswith(".index")]
+    if not prefixes:
+        return "Check the path"
+    return f"Prefixes in {directory} include {', '.join(prefixes[-5:])}"

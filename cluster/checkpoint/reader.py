@@ -1,0 +1,178 @@
+"""What the readers of all formats share: windows, and the pieces that make them up."""
+
+import difflib
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+
+from cluster.checkpoint.data_in import Extent, Wanted, damaged, naming, read_all, with_name
+from cluster.checkpoint.indexing import window_of
+from cluster.checkpoint.slices import describe, fits
+from cluster.checkpoint.threads import run_all
+from cluster.checkpoint.tiling import Tiling, find_overlap
+from cluster.core import boxes, errors
+from cluster.core.boxes import Box
+from cluster.core.dtypes import Array, DType, Opaque, Shape, name_of
+
+# Raw bytes in a file, or a function that checks and decodes the piece into a flat array.
+Location: TypeAlias = Extent | Callable[[], Array]
+_Plan: TypeAlias = dict[tuple[str, int], tuple[Location, Wanted]]
+_MAX_NAMES_TO_SUGGEST_FROM = 2000
+
+
+@dataclass(frozen=True, slots=True)
+class TensorInfo:
+    shape: Shape
+    dtype: DType
+
+
+@dataclass(frozen=True, slots=True)
+class StoredTensor:
+    info: TensorInfo
+    tiling: Tiling
+    # From a position in the tiling. It refuses a piece that is larger than its file can hold.
+    locate: Callable[[int], Location]
+
+
+class Reader(ABC):
+    """An open checkpoint. Threads may share it. It keeps no file open between calls."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._tensors: dict[str, StoredTensor] = {}
+
+    @abstractmethod
+    def keys(self) -> list[str]:
+        """The names of the tensors."""
+
+    @abstractmethod
+    def _find(self, name: str) -> StoredTensor | None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._tensors.clear()
+
+    def __repr__(self) -> str:
+        return f"<checkpoint {self.path!r}>"
+
+    def info(self, name: str) -> TensorInfo:
+        return self._tensor(name).info
+
+    def pieces(self, name: str) -> list[Box]:
+        """The boxes in which the tensor is stored."""
+        return list(self._tensor(name).tiling.pieces)
+
+    def read(self, name: str, index: Any = None) -> Array:
+        """The tensor, or the part that `index` selects with slices, integers and `...`."""
+        info = self.info(name)
+        box, selection = window_of(index, info.shape, name)
+        plan: _Plan = {}
+        wanted = self._add_to_plan(plan, name, box)  # first, so that a false size is not allocated
+        assert not isinstance(info.dtype, Opaque)
+        try:
+            array = np.empty(boxes.shape_of(box), info.dtype)
+        except ValueError:
+            raise with_name(name, damaged(self.path, f"no array has shape {info.shape}")) from None
+        except MemoryError:
+            raise errors.ResourceExhaustedError(
+                f"{describe(box)} of tensor {name!r} does not fit in memory: read it in windows"
+            ) from None
+        for piece in wanted:
+            piece.targets.append((box, array))
+        _carry_out(plan)
+        return array if selection is None else np.array(array[selection], order="C", copy=None)
+
+    def read_into(self, requests: Iterable[tuple[str, Box, Array]]) -> None:
+        """Fills each array with its box of its tensor, reading each stored piece at most once.
+
+        If this raises, the arrays hold unchecked bytes and must be dropped.
+        """
+        plan: _Plan = {}
+        for name, box, array in requests:
+            info = self.info(name)
+            if not fits(box, info.shape):
+                raise errors.InvalidArgumentError(
+                    f"{describe(box)} is outside tensor {name!r}, whose shape is {info.shape}"
+                )
+            for piece in self._add_to_plan(plan, name, box):
+                piece.targets.append((box, array))
+            shape = boxes.shape_of(box)
+            if array.shape != shape or array.dtype != info.dtype or not array.flags.writeable:
+                raise errors.InvalidArgumentError(
+                    f"{describe(box)} of tensor {name!r} needs a writable {name_of(info.dtype)} "
+                    f"array of shape {shape}; this one is {name_of(array.dtype)} {array.shape}"
+                )
+        _carry_out(plan)
+
+    def _tensor(self, name: str) -> StoredTensor:
+        if tensor := self._tensors.get(name):
+            return tensor
+        try:
+            tensor = self._find(name) if isinstance(name, str) else None
+            if tensor and (pair := find_overlap(tensor.tiling.pieces)):
+                raise damaged(self.path, f"{describe(pair[0])} overlaps {describe(pair[1])}")
+        except errors.Error as error:
+            raise with_name(name, error) from error.__cause__
+        if tensor is None:
+            names = itertools.islice(self.keys(), _MAX_NAMES_TO_SUGGEST_FROM)
+            close = difflib.get_close_matches(str(name), list(names), n=1)
+            cure = f"did you mean {close[0]!r}?" if close else "keys() lists those it has"
+            raise errors.NotFoundError(f"{self.path} has no tensor {name!r}: {cure}")
+        self._tensors[name] = tensor
+        return tensor
+
+    def _add_to_plan(self, plan: _Plan, name: str, box: Box) -> list[Wanted]:
+        tensor = self._tensor(name)
+        if isinstance(tensor.info.dtype, Opaque):
+            raise errors.UnimplementedError(
+                f"tensor {name!r} in {self.path} is a {tensor.info.dtype}, which holds no array: "
+                "only TensorFlow can restore it"
+            )
+        wanted = []
+        for position in self._covering(name, tensor.tiling, box):
+            if (name, position) not in plan:
+                try:
+                    location = tensor.locate(position)
+                except errors.Error as error:
+                    raise with_name(name, error) from error.__cause__
+                plan[name, position] = location, Wanted(name, tensor.tiling.pieces[position])
+            wanted.append(plan[name, position][1])
+        return wanted
+
+    def _covering(self, name: str, tiling: Tiling, box: Box) -> list[int]:
+        if box in tiling.positions:
+            return [tiling.positions[box]]
+        positions = tiling.touching(box)
+        shared = (boxes.overlap(tiling.pieces[position], box) for position in positions)
+        # Pieces never overlap, so counting elements finds any gap.
+        missing = boxes.size_of(box) - sum(boxes.size_of(b) for b in shared if b is not None)
+        if missing:
+            raise errors.DataLossError(
+                f"{self.path} lacks {missing:,} elements of {describe(box)} of tensor {name!r}: "
+                "merge in every part of the save, or read only what was saved"
+            )
+        return positions
+
+
+def _carry_out(plan: _Plan) -> None:
+    raw, decoded = [], []
+    for location, wanted in plan.values():
+        if isinstance(location, Extent):
+            raw.append((location, wanted))
+        else:
+            decoded.append(partial(_decode, location, wanted))
+    read_all(raw)
+    run_all(decoded)
+
+
+def _decode(load: Callable[[], Array], wanted: Wanted) -> None:
+    with naming(wanted.name):
+        values = load()
+    wanted.deliver(wanted.box, values.reshape(boxes.shape_of(wanted.box)))

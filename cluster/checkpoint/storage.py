@@ -1,0 +1,107 @@
+"""The one interface through which checkpoints touch files. Its failures are podslice's errors."""
+
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager, closing
+from typing import Protocol
+
+from cluster.checkpoint.local_disk import LocalDisk
+from cluster.core.errors import ResourceExhaustedError
+
+
+class Source(Protocol):
+    """A file that is open for reading."""
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def version(self) -> Hashable:
+        """Changes when the file is rewritten or replaced."""
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fills all of `buffer`, or raises DataLossError."""
+
+    def close(self) -> None: ...
+
+
+class Sink(Protocol):
+    """A new file. Several threads may write to it at once, each at its own offsets."""
+
+    def write_at(self, offset: int, buffers: Sequence[bytes | memoryview]) -> None: ...
+
+    def sync(self) -> None:
+        """Returns once all that was written is durable."""
+
+    def close(self) -> None: ...
+
+
+class Storage(Protocol):
+    def open(self, path: str) -> Source: ...
+
+    def create(self, path: str) -> Sink:
+        """Makes an empty file, atomically, or raises AlreadyExistsError."""
+
+    def is_file(self, path: str) -> bool: ...
+
+    def is_directory(self, path: str) -> bool: ...
+
+    def names_in(self, directory: str) -> list[str]: ...
+
+    def canonical(self, path: str) -> str:
+        """The spelling that all paths to one place share."""
+
+    def make_directories(self, path: str) -> None:
+        """Makes a directory and its parents, durably."""
+
+    def rename(self, source: str, target: str) -> None:
+        """Replaces `target` atomically."""
+
+    def link(self, source: str, target: str) -> bool:
+        """Gives a file a second, new name. False where the storage cannot."""
+
+    def sync(self, path: str) -> None:
+        """Makes a file's bytes, or a directory's names, durable."""
+
+    def discard(self, path: str) -> None:
+        """Removes a file if it can. Never raises, so that cleaning up hides no other error."""
+
+    def discard_if_empty(self, directory: str) -> None: ...
+
+    def lock(self, directory: str) -> AbstractContextManager[None]:
+        """Keeps other holders out, where the storage has locks. Ends if the holder dies."""
+
+
+_LOCAL_DISK = LocalDisk()
+
+
+def storage_for(path: str) -> Storage:
+    """The storage that holds `path`, which has been through `paths.as_path`."""
+    return _LOCAL_DISK
+
+
+def read_range(source: Source, offset: int, size: int) -> bytes:
+    buffer = bytearray(size)
+    source.read_into(offset, memoryview(buffer))
+    return bytes(buffer)
+
+
+def read_file(path: str, limit: int) -> bytes:
+    with closing(storage_for(path).open(path)) as source:
+        if source.size > limit:
+            raise ResourceExhaustedError(
+                f"{path} has {source.size:,} bytes, and the limit for its kind is {limit:,}: "
+                "check that it is the right file"
+            )
+        return read_range(source, 0, source.size)
+
+
+def size_of_file(path: str) -> int:
+    with closing(storage_for(path).open(path)) as source:
+        return source.size
+
+
+def write_new_file(path: str, content: bytes) -> None:
+    """The bytes are durable on return. The name is not, until its directory is synced."""
+    with closing(storage_for(path).create(path)) as sink:
+        sink.write_at(0, [content])
+        sink.sync()

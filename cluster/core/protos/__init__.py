@@ -1,0 +1,1 @@
+"""Messages that are wire-compatible with TensorFlow's. `scripts/generate_protos` makes the code."""
