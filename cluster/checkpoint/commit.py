@@ -50,7 +50,8 @@ def commit(
             if not staged or storage.is_file(staged_index):  # else the rename did happen
                 storage.discard(staged_index)
                 for file, target in moved:
-                    storage.rename(target, file)
+                    if not storage.is_file(file):
+                        storage.rename(target, file)
                 discard_data(storage, prefix, count)
         raise
     storage.sync(directory)
@@ -80,8 +81,8 @@ def _place(storage: Storage, file: str, target: str, moved: list[tuple[str, str]
         if storage.link(file, link):
             storage.rename(link, target)
         else:
+            moved.append((file, target))  # first, so that no interrupt comes between the two
             storage.rename(file, target)
-            moved.append((file, target))
     finally:
         storage.discard(link)
 

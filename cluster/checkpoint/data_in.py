@@ -1,7 +1,7 @@
 """Moves stored pieces from files into arrays, checking them on the way."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -71,13 +71,14 @@ def with_name(name: str, error: Error) -> Error:
 def read_all(reads: Sequence[Read]) -> None:
     large = [read for read in reads if read[0].size > _SMALL_BYTES]
     spans = [list(_spans(*read)) for read in large]
-    tasks = [
+    tasks: list[Callable[[], Any]] = [
         partial(_read_span, *read, box, offset)
         for read, parts in zip(large, spans, strict=True)
         for box, offset in parts
     ]
     batches = _batches([read for read in reads if read[0].size <= _SMALL_BYTES])
-    results: Iterator[Any] = iter(run_all([*tasks, *(partial(_read_batch, b) for b in batches)]))
+    tasks += [partial(_read_batch, batch) for batch in batches]
+    results = iter(run_all(tasks))
     for read, parts in zip(large, spans, strict=True):
         crc = combine([next(results) for _ in parts])
         if read[0].masked_crc not in (None, mask(crc)):

@@ -106,5 +106,5 @@ def _read(table: Table, key: bytes, dtype: Any, count: int) -> Array:
     if len(values) != count:
         raise damaged(table.path, f"a piece has {len(values):,} values, not {count:,}")
     if field == "half_val":
-        return values.astype(np.uint16).view(dtype)
+        values = values.astype(np.uint16).view(dtype)
     return values.astype(dtype, copy=False)

@@ -81,9 +81,11 @@ def _open_directory(directory: str) -> Reader:
         )
     if state := read_state(directory):
         latest = os.path.join(directory, state.latest)
-        # TensorFlow often stores absolute paths, which go stale when the directory moves.
-        moved = os.path.join(directory, os.path.basename(latest))
-        if reader := _open_files(latest) or (os.path.isabs(state.latest) and _open_files(moved)):
+        reader = _open_files(latest)
+        if reader is None and os.path.isabs(state.latest):
+            # TensorFlow often stores absolute paths, which go stale when the directory moves.
+            reader = _open_files(os.path.join(directory, os.path.basename(latest)))
+        if reader:
             return reader
         raise NotFoundError(
             f"{os.path.join(directory, STATE_FILE)} names {latest}, which does not exist. "

@@ -30,9 +30,8 @@ def decode(stored: bytes, count: int, masked_crc: int, byte_order: str) -> Array
         lengths.append(length)
     if position + 4 + sum(lengths) != len(stored):
         raise ValueError("the lengths of its strings do not add up")
-    if mask(crc32c(memoryview(stored)[position:], _crc_of_lengths(lengths, byte_order))) != (
-        masked_crc
-    ):
+    crc = crc32c(memoryview(stored)[position:], _crc_of_lengths(lengths, byte_order))
+    if mask(crc) != masked_crc:
         raise ValueError("its strings fail their checksum")
     position += 4
     array = np.empty(count, object)
