@@ -1,7 +1,8 @@
 """A box is a rectangular part of a tensor: a (start, stop) pair for each dimension."""
 
 import math
-from typing import Any, TypeAlias
+from types import EllipsisType
+from typing import TypeAlias
 
 from cluster.core.dtypes import Shape
 
@@ -30,7 +31,11 @@ def slices(box: Box) -> tuple[slice, ...]:
     return tuple(slice(start, stop) for start, stop in box)
 
 
-def index(box: Box, within: Box | None = None) -> tuple[Any, ...]:
+def of_slices(at: tuple[slice, ...]) -> Box:
+    return tuple((each.start, each.stop) for each in at)
+
+
+def index(box: Box, within: Box | None = None) -> tuple[slice | EllipsisType, ...]:
     """Selects `box` from the array that holds `within` (by default, the whole tensor).
 
     The trailing Ellipsis keeps the result a view at rank 0, where NumPy would give a scalar.

@@ -11,7 +11,7 @@ def count(number: int, noun: str) -> str:
 def numbered(noun: str, numbers: Iterable[int]) -> str:
     """`host 3`, or `hosts 0-2, 5`."""
     ordered = sorted(numbers)
-    spans = []
+    spans: list[str] = []
     for _, pairs in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
         run = [number for _, number in pairs]
         spans += map(str, run) if len(run) < 3 else [f"{run[0]}-{run[-1]}"]

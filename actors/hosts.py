@@ -1,0 +1,80 @@
+"""Reaches a job's workers over Ray."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import ray
+from ray.exceptions import (
+    ActorUnavailableError,
+    OutOfMemoryError,
+    RayActorError,
+    RayError,
+    RayTaskError,
+)
+
+from cluster.core import wording
+from cluster.core.errors import DeadlineExceededError, UnavailableError
+
+DEATHS = (RayActorError, OutOfMemoryError)
+_SLOW = {"write_bundles", "shut_down"}  # kept out of the way of the calls that must answer at once
+
+
+def death(host: int, error: RayError) -> UnavailableError:
+    """Ray's account of a death lists guesses; this keeps what it knows."""
+    if isinstance(error, OutOfMemoryError):
+        how = "Ray killed it because its node ran out of memory"
+    elif isinstance(error, ActorUnavailableError):
+        how = "it cannot be reached, so its process or its node is gone"
+    else:
+        how = "its process ended. It crashed, was killed or ran out of memory; see its last output"
+    lost = UnavailableError(f"host {host} died: {how}")
+    lost.host = host  # type: ignore[attr-defined]
+    return lost
+
+
+def answer(host: int, reference: Any) -> Any:
+    """What a worker returned, or the error that it raised, without Ray's wrapping."""
+    try:
+        return ray.get(reference)
+    except RayTaskError as error:
+        raise error.cause from None
+    except DEATHS as error:
+        raise death(host, error) from None
+
+
+def as_finished(calls: Mapping[Any, int], timeout: float | None) -> Iterator[tuple[int, Any]]:
+    """Each host and its reference, as it becomes ready, until the time is up."""
+    deadline = None if timeout is None else time.monotonic() + timeout
+    waiting = list(calls)
+    while waiting:
+        left = None if deadline is None else max(deadline - time.monotonic(), 0)
+        ready, waiting = ray.wait(waiting, timeout=left)
+        if not ready:
+            return
+        if len(waiting) > 1:  # takes all that are ready at once, so that many hosts cost few waits
+            more, waiting = ray.wait(waiting, num_returns=len(waiting), timeout=0)
+            ready += more
+        yield from ((calls[reference], reference) for reference in ready)
+
+
+class RayHosts:
+    """A HostGroup of worker actors."""
+
+    def __init__(self, workers: Sequence[Any]) -> None:
+        self.workers = list(workers)
+        self.count = len(self.workers)
+
+    def call(
+        self, method: str, arguments: Mapping[int, tuple[Any, ...]], timeout: float
+    ) -> dict[int, Any]:
+        calls = {}
+        for host, values in arguments.items():
+            worker = self.workers[host]
+            entry = worker.store if method in _SLOW else worker.control
+            calls[entry.remote(method, *values)] = host
+        answers = {host: answer(host, ready) for host, ready in as_finished(calls, timeout)}
+        if late := arguments.keys() - answers.keys():
+            hosts = wording.numbered("host", late)
+            raise DeadlineExceededError(f"{hosts} did not finish {method} within {timeout:g} s")
+        return answers

@@ -1,0 +1,95 @@
+"""The worker actor: one host of a job."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import cloudpickle
+from ray.exceptions import RaySystemError
+
+from actors import output, save_task
+from actors.code import Code, Installer
+from actors.hosts import RayHosts
+from cluster.config import JobConfig
+from cluster.core.errors import InvalidArgumentError
+from cluster.runtime.failure import Failure
+from cluster.runtime.host import Host
+from cluster.runtime.paths import Paths
+from cluster.runtime.save_task import SaveReport, SaveRequest
+from cluster.runtime.transport import Message
+from cluster.runtime.worker import Worker
+
+# The program has the default group to itself. No method is async: one would block the others.
+GROUPS = {"mail": 1, "control": 2, "storage": 2, "output": 2}
+serving: str | None = None  # in a worker's process, the name of its job's system actor
+
+
+class RayTransport(RayHosts):
+    def send(self, host: int, message: Message) -> None:
+        self.workers[host].deliver.remote(message)
+
+    def run_save_task(self, request: SaveRequest) -> SaveReport:
+        return save_task.launch(request, self.workers)
+
+
+class WorkerActor:
+    def __init__(self, output_stem: str) -> None:
+        self._output = output_stem
+        output.capture(output_stem)
+        self._installer = Installer(str(Path(output_stem).parent.parent))
+
+    def join(
+        self, system: str, config: JobConfig, index: int, paths: Paths, workers: Sequence[Any]
+    ) -> None:
+        global serving
+        serving = system
+        self._host = Host(config, index, paths, RayTransport(workers))
+        self._started = False
+
+    @ray.method(num_returns=2)
+    def run(self, number: int, code: Code, work: list[Any]) -> tuple[Any, Any]:
+        """Gives (failure, output sizes) for the system actor, and the result for the caller.
+
+        `work` holds a reference, so that it is unpickled only once its modules can be imported.
+        """
+
+        def load_and_call(host: Host, worker: Worker) -> Any:
+            try:
+                loaded = ray.get(work[0])
+            except RaySystemError as error:
+                raise InvalidArgumentError(
+                    f"the function or an argument could not be loaded here: {error.client_exc!r}. "
+                    "Install what it needs on every node, or through runtime_env."
+                ) from None
+            return loaded(host, worker)
+
+        self._install(code)
+        failure: Failure | None
+        failure, result = self._host.run(number, load_and_call, cloudpickle.dumps)
+        output.flush()
+        return (failure, output.sizes(self._output)), result
+
+    def _install(self, code: Code) -> None:
+        self._installer.install(code)
+        folder = self._installer.places.get(str(self._host.config.folder))
+        if not self._started and folder is not None and os.path.isdir(folder):
+            self._started, self._host.code_folder = True, Path(folder)
+            os.chdir(folder)
+
+    @ray.method(concurrency_group="mail")
+    def deliver(self, message: Message) -> None:
+        self._host.deliver(message)
+
+    @ray.method(concurrency_group="control")
+    def control(self, method: str, *arguments: Any) -> Any:
+        return getattr(self._host, method)(*arguments)
+
+    @ray.method(concurrency_group="storage")
+    def store(self, method: str, *arguments: Any) -> Any:
+        return getattr(self._host, method)(*arguments)
+
+    @ray.method(concurrency_group="output")
+    def read_output(self, offsets: output.Offsets, patience: float) -> list[bytes]:
+        return output.read(self._output, offsets, patience)

@@ -1,0 +1,111 @@
+"""Brings up a job's actors on Ray. Whatever goes wrong, everything reserved is freed."""
+
+import logging
+import time
+import uuid
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
+
+from actors import system, worker
+from actors.hosts import as_finished
+from cluster.config import JobConfig
+from cluster.core import wording
+from cluster.core.errors import DeadlineExceededError, InvalidArgumentError, UnavailableError
+from cluster.job.connection import connect
+from cluster.job.output import Relay
+from cluster.job.placement import wait_for_bundles
+from cluster.job.ray_gang import OwnedGang
+from cluster.runtime.paths import Paths
+
+log = logging.getLogger("podslice")
+_NOTICE_SECONDS = 15.0
+_Worker: Any = ray.remote(concurrency_groups=worker.GROUPS)(worker.WorkerActor)  # type: ignore[call-overload]
+_System: Any = ray.remote(concurrency_groups=system.GROUPS)(system.SystemActor)  # type: ignore[call-overload]
+
+
+def launch(config: JobConfig, paths: Paths, address: str | None) -> OwnedGang:
+    run_id = uuid.uuid4().hex[:12]
+    name = f"{config.job_name}-{run_id}"
+    with ExitStack() as cleanup:
+        cleanup.enter_context(
+            connect(address, working_dir=config.folder if config.program else None)
+        )
+        deadline = time.monotonic() + config.init_timeout
+        need = dict(config.host_resources)
+        group = placement_group([need] * config.host_count, strategy="SPREAD")
+        cleanup.callback(remove_placement_group, group)
+        nodes = wait_for_bundles(group, need, config.init_timeout, deadline)
+
+        workers, stems = [], []
+        for host, node in enumerate(nodes):
+            session = Path(node["ObjectStoreSocketName"]).parent.parent
+            stems.append(str(session / "logs" / f"podslice-{run_id}-host-{host}"))
+            workers.append(_start_worker(config, group, host, stems[host]))
+            cleanup.callback(ray.kill, workers[host])
+        # On the driver's node, so that it is lost only when the driver is.
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+        options = {"name": name, "namespace": system.NAMESPACE, "scheduling_strategy": here}
+        singleton = _System.options(num_cpus=0, **options).remote(
+            workers, config.topology.to_bytes(), config.init_timeout
+        )
+        cleanup.callback(ray.kill, singleton)
+
+        shared_config, peers = ray.put(config), ray.put(workers)
+        joining = {
+            actor.join.remote(name, shared_config, host, paths, peers): host
+            for host, actor in enumerate(workers)
+        }
+        _wait_for_workers(joining, config.init_timeout, deadline)
+        node_ids = [node["NodeID"] for node in nodes]
+        relay = Relay(workers, stems, node_ids)
+        cleanup.callback(relay.close)
+        return OwnedGang(name, config, node_ids, singleton, workers, relay, cleanup.pop_all())
+
+
+def _start_worker(config: JobConfig, group: Any, host: int, output_stem: str) -> Any:
+    need = dict(config.host_resources)
+    runtime_env = dict(config.runtime_env)
+    if variables := {**runtime_env.get("env_vars", {}), **config.env}:
+        runtime_env["env_vars"] = variables
+    try:
+        return _Worker.options(
+            num_cpus=need.pop("CPU", 0),
+            num_gpus=need.pop("GPU", 0),
+            memory=need.pop("memory", None),
+            resources=need,
+            runtime_env=runtime_env,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(group, host),
+        ).remote(output_stem)
+    except (TypeError, ValueError) as error:
+        raise InvalidArgumentError(
+            f"Ray refuses the job's `resources` or `runtime_env`: {error}"
+        ) from None
+
+
+def _wait_for_workers(joining: dict[Any, int], timeout: float, deadline: float) -> None:
+    while True:
+        patience = min(_NOTICE_SECONDS, deadline - time.monotonic())
+        for host, ready in as_finished(dict(joining), patience):
+            del joining[ready]
+            try:
+                ray.get(ready)
+            except RayError as error:
+                raise UnavailableError(f"host {host} could not start: {error}") from None
+        if not joining:
+            return
+        hosts = wording.numbered("host", joining.values())
+        if time.monotonic() >= deadline:
+            raise DeadlineExceededError(
+                f"the job did not start within init_timeout ({timeout:g} s): {hosts} got "
+                "resources, but no process yet. If runtime_env has much to install, allow longer."
+            )
+        log.warning("waiting for the process of %s to start", hosts)

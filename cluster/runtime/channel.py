@@ -1,0 +1,164 @@
+"""A numbered sequence of collectives between all hosts of one run.
+
+In every collective each host also writes to the next host and hears from the one before. If any
+two hosts disagree about a call, two neighbours do, so the disagreement cannot turn into a hang.
+"""
+
+from collections import deque
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from cluster.core import wording
+from cluster.core.callers import user_line
+from cluster.core.errors import DeadlineExceededError, Error, FailedPreconditionError
+from cluster.runtime.failure import Failure
+from cluster.runtime.mailbox import Mailbox, ReleasedError
+from cluster.runtime.transport import Message, Transport, call_all
+
+T = TypeVar("T")
+END = "the end of its function"
+INSPECT_TIMEOUT = 20.0
+_CALLS_REMEMBERED = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    sequence: int
+    signature: str
+    line: str
+
+    def __str__(self) -> str:
+        if self.signature == END:
+            return f"reached {END}"
+        return f"called {self.signature}" + (f" at {self.line}" if self.line else "")
+
+
+class Channel:
+    def __init__(
+        self, name: str, run: int, host: int, mailbox: Mailbox, peers: Transport, timeout: float
+    ) -> None:
+        self.name, self.run, self.host, self.count = name, run, host, peers.count
+        self.line: str | None = None  # set where calls are made away from the user's thread
+        self._mailbox, self._peers, self._timeout = mailbox, peers, timeout
+        self._calls: deque[Call] = deque(maxlen=_CALLS_REMEMBERED)
+        self._sequence = 0
+        self._broken: Error | None = None
+
+    def exchange(
+        self, signature: str, sends: Mapping[int, Any], sources: Collection[int]
+    ) -> dict[int, Any]:
+        """Send to some hosts and receive from some. Every host calls it, with one signature."""
+        if self._broken is not None:
+            raise self._broken
+        self._mailbox.check_open(self.run, self.name)
+        if self.count == 1:
+            return {}
+        sequence = self._sequence = self._sequence + 1
+        self._calls.append(Call(sequence, signature, self.line or user_line()))
+        for peer, payload in {(self.host + 1) % self.count: None, **sends}.items():
+            message = Message(self.run, self.name, sequence, self.host, signature, payload)
+            self._peers.send(peer, message)
+        senders = {(self.host - 1) % self.count, *sources}
+        # A host that has finished waits for as long as the others have work; their failure or
+        # death closes the channel.
+        timeout = None if signature == END else self._timeout
+        arrived = self._mailbox.take((self.run, self.name, sequence), signature, senders, timeout)
+        if any(message.signature != signature for message in arrived.values()):
+            self._broken = self._disagreement(sequence)
+        elif missing := senders - arrived.keys():
+            self._broken = self._hang(signature, missing)
+        if self._broken is not None:
+            raise self._broken
+        return {source: arrived[source].payload for source in sources}
+
+    def broadcast(self, signature: str, value: T, root: int = 0) -> T:
+        if self.host == root:
+            self.exchange(signature, dict.fromkeys(self._others(), value), ())
+            return value
+        received: T = self.exchange(signature, {}, (root,))[root]
+        return received
+
+    def gather(self, signature: str, value: T) -> list[T]:
+        """Every host's value on host 0, and nothing on the others."""
+        if self.host != 0:
+            self.exchange(signature, {0: value}, ())
+            return []
+        return [value, *self.exchange(signature, {}, self._others()).values()]
+
+    def barrier(self, signature: str = "barrier()") -> None:
+        self.gather(signature, None)
+        self.broadcast(signature, None)
+
+    def on_first_host(self, signature: str, work: Callable[[], T]) -> T:
+        """Host 0 does `work`; every host gets its result or its error."""
+        outcome = self.broadcast(signature, self._attempt(work) if self.host == 0 else None)
+        if isinstance(outcome, Failure):
+            raise outcome.original()
+        return outcome  # type: ignore[return-value]
+
+    def on_every_host(self, signature: str, work: Callable[[], T]) -> T:
+        """Each host does `work`. If any fails, all raise the error of the lowest that did."""
+        outcome = self._attempt(work)
+        failures = self.gather(signature, outcome if isinstance(outcome, Failure) else None)
+        if first := self.broadcast(signature, next(filter(None, failures), None)):
+            raise first.original()
+        assert not isinstance(outcome, Failure)
+        return outcome
+
+    def end(self) -> None:
+        """The last collective, which shows up a host that returned while others still call."""
+        self.exchange(END, {}, ())
+
+    def call_at(self, sequence: int) -> Call | None:
+        return next((call for call in list(self._calls) if call.sequence == sequence), None)
+
+    def _others(self) -> list[int]:
+        return [peer for peer in range(self.count) if peer != self.host]
+
+    def _attempt(self, work: Callable[[], T]) -> T | Failure:
+        try:
+            return work()
+        except ReleasedError:
+            raise
+        except Exception as error:
+            return Failure.of(error, self.host)
+
+    def _disagreement(self, sequence: int) -> Error:
+        calls = self._ask("call_at", self.name, sequence)
+        told = [str(call or "has not reached it yet") for call in calls]
+        return FailedPreconditionError(
+            "the hosts disagree about a collective:\n"
+            + _by_host(told, "  {hosts} {text}")
+            + "\nEvery host must make the same collective calls, in the same order. Note that "
+            ".numpy() of a sharded tensor is one."
+        )
+
+    def _hang(self, signature: str, missing: Collection[int]) -> Error:
+        return DeadlineExceededError(
+            f"{signature} waited {self._timeout:g} s for {wording.numbered('host', missing)}. "
+            "If that is normal for this program, raise hang_timeout. The hosts are here:\n"
+            + _by_host(self._ask("stack"), "{hosts}:\n{text}")
+        )
+
+    def _ask(self, method: str, *arguments: Any) -> list[Any]:
+        try:
+            return call_all(self._peers, method, *arguments, timeout=INSPECT_TIMEOUT)
+        except Error:
+            return [self._ask_one(host, method, arguments) for host in range(self.count)]
+
+    def _ask_one(self, host: int, method: str, arguments: tuple[Any, ...]) -> Any:
+        try:
+            return self._peers.call(method, {host: arguments}, 1.0)[host]
+        except Error:
+            return "does not answer"
+
+
+def _by_host(texts: list[str], form: str) -> str:
+    hosts_by_text: dict[str, list[int]] = {}
+    for host, text in enumerate(texts):
+        hosts_by_text.setdefault(text, []).append(host)
+    return "\n".join(
+        form.format(hosts=wording.numbered("host", hosts), text=text.rstrip())
+        for text, hosts in hosts_by_text.items()
+    )

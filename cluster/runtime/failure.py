@@ -1,0 +1,109 @@
+"""An exception in a form that any process can carry, whether or not it knows the class."""
+
+import pickle
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Self
+
+from cluster.core.callers import is_own
+from cluster.core.errors import DeadlineExceededError, Error
+
+_OS_ERROR_FIELDS = ("errno", "strerror", "filename")
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    host: int
+    kind: str
+    message: str
+    trace: str
+    classes: tuple[bytes, ...]  # the class and its bases, pickled one by one
+    fields: dict[str, bytes]
+
+    @classmethod
+    def of(cls, error: BaseException, host: int, dumps: Any = pickle.dumps) -> Self:
+        fields = {"args": error.args, **vars(error)}
+        if isinstance(error, OSError):
+            fields |= {name: getattr(error, name) for name in _OS_ERROR_FIELDS}
+        bases = {
+            i: base for i, base in enumerate(type(error).__mro__) if issubclass(base, Exception)
+        }
+        return cls(
+            host,
+            type(error).__name__,
+            str(error),
+            _users_trace(error),
+            tuple(_pickle_each(bases, dumps).values()),
+            _pickle_each(fields, dumps),
+        )
+
+    def original(self) -> Exception:
+        """An exception that says what the first one said."""
+        return _rebuild(self, self.message, located=False)
+
+    def located(self) -> Exception:
+        """An exception of the same class that also gives the host and the user's traceback."""
+        where = f"On host {self.host}:\n{self.trace}" if self.trace else f"On host {self.host}."
+        return _rebuild(self, f"{self.message or self.kind}\n\n{where}", located=True)
+
+    def summary(self) -> str:
+        return f"host {self.host} raised {self.kind}: {self.message.partition(chr(10))[0]}"
+
+
+def still_busy(host: int, stack: str, timeout: float) -> DeadlineExceededError:
+    return DeadlineExceededError(
+        f"after {timeout:g} s, host {host} is still in the function of a run that failed. "
+        f"Close this job and start a new one. The host is here:\n{stack}"
+    )
+
+
+def _pickle_each(values: dict[Any, Any], dumps: Any) -> dict[Any, bytes]:
+    pickled = {}
+    for key, value in values.items():
+        with suppress(Exception):
+            pickled[key] = dumps(value)
+    return pickled
+
+
+def _rebuild(failure: Failure, text: str, located: bool) -> Exception:
+    """The nearest class that this process can load, made without calling the user's __init__."""
+    error: Exception = Error(text)
+    for pickled in failure.classes:
+        with suppress(Exception):
+            base = pickle.loads(pickled)
+            if issubclass(base, Error) and base.__module__ == Error.__module__:
+                error = base(text)
+                break
+            members = {
+                "__module__": base.__module__,
+                "__str__": lambda _: text,
+                "__reduce__": lambda _: (_rebuild, (failure, text, located)),
+            }
+            error = base.__new__(type(failure.kind, (base,), members))
+            for name, value in failure.fields.items():
+                with suppress(Exception):
+                    setattr(error, name, pickle.loads(value))
+            break
+    if located:
+        error.host = failure.host  # type: ignore[attr-defined]
+    return error
+
+
+def _users_trace(error: BaseException) -> str:
+    """The traceback without the frames that led to the user's code.
+
+    podslice's own errors explain themselves, so they show only the user's frames.
+    """
+    report = traceback.TracebackException.from_exception(error)
+    frames = list(report.stack)
+    users = [i for i, frame in enumerate(frames) if not _is_plumbing(frame.filename)]
+    if isinstance(error, Error):
+        lines = traceback.format_list([frames[i] for i in users])
+        return "".join(lines).rstrip()
+    report.stack = traceback.StackSummary.from_list(frames[users[0] :] if users else frames)
+    return "".join(report.format()).rstrip()
+
+
+def _is_plumbing(filename: str) -> bool:
+    return is_own(filename) or "importlib" in filename or "concurrent/futures" in filename

@@ -1,0 +1,189 @@
+"""Everything that one host does for a job. A worker actor, or a thread, only calls into this."""
+
+import pickle
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from cluster.backends.virtual import VirtualChips
+from cluster.config import JobConfig
+from cluster.config.references import load_reference
+from cluster.core.errors import Error, InvalidArgumentError
+from cluster.eager import Context, CustomDevice
+from cluster.layout import Mesh
+from cluster.layout.hosts import Hosts
+from cluster.runtime.channel import Call, Channel
+from cluster.runtime.checkpoints import Checkpoints
+from cluster.runtime.failure import Failure
+from cluster.runtime.interrupt import Interrupted, interrupt, stack_of
+from cluster.runtime.mailbox import Mailbox, ReleasedError
+from cluster.runtime.paths import Paths
+from cluster.runtime.run import MAIN, SAVES, CurrentRun, Run
+from cluster.runtime.save_task import Orders
+from cluster.runtime.saver import Saver
+from cluster.runtime.transport import Message, Transport
+from cluster.runtime.worker import Worker
+from cluster.spmd import MeshDevice
+
+# After another host's failure, a program has this long to reach a save that the others began.
+_GRACE_SECONDS = 2.0
+
+
+def job_mesh(config: JobConfig, host: int | None = None) -> Mesh:
+    """The job's mesh as `host` sees it. The driver has no local devices."""
+    each = config.local_device_count
+    local = range(0) if host is None else range(host * each, (host + 1) * each)
+    names = [f"/job:{config.job_name}/replica:0/task:{host}/device:TPU:{i % each}" for i in local]
+    return Mesh(config.mesh_axes, name=config.job_name, local_ids=local, local_devices=names)
+
+
+class Host(VirtualChips):
+    """`run` has a thread to itself; every other method may be called while it is busy."""
+
+    def __init__(self, config: JobConfig, index: int, paths: Paths, peers: Transport) -> None:
+        chips = config.local_device_count // config.topology.mesh_shape[3]
+        super().__init__(config.job_name, index, chips)
+        self.config, self.index = config, index
+        self.code_folder = config.folder  # elsewhere on a node that got the code shipped
+        self._paths, self._peers = paths, peers
+        self._hosts = Hosts(config.host_count, config.local_device_count)
+        self._mailbox, self._current = Mailbox(), CurrentRun()
+        self._worker: Worker | None = None
+        self._lock = threading.Lock()
+        self._aborted = 0
+
+    def run(
+        self, number: int, work: Callable[["Host", Worker], Any], dumps: Any = pickle.dumps
+    ) -> tuple[Failure | None, Any]:
+        """Call `work`, and wait for its saves. A failure is returned at once."""
+        run = self._begin(number)
+        try:
+            try:
+                result = self._call_user(work)
+            finally:
+                run.thread = None
+            run.channels[MAIN].end()
+            ending = run.saver.end()
+            run.saver.wait()
+            ending.result()
+        except Interrupted:
+            return Failure.of(ReleasedError("another host failed"), self.index), None
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            return Failure.of(error, self.index, dumps), None
+        return None, result
+
+    def _begin(self, number: int) -> Run:
+        self.settle()
+        timeout = self.config.hang_timeout
+        channels = {
+            name: Channel(name, number, self.index, self._mailbox, self._peers, timeout)
+            for name in (MAIN, SAVES)
+        }
+        saver = Saver(channels[SAVES], self._peers, self._hosts, timeout)
+        with self._lock:
+            if (last := self._current.run) is not None:
+                self._mailbox.close(last.number, SAVES, "the run is over")
+                self._mailbox.forget_before(last.number)
+            run = self._current.run = Run(number, channels, saver, threading.get_ident())
+            if self._aborted >= number:
+                saver.end()
+        return run
+
+    def _call_user(self, work: Callable[["Host", Worker], Any]) -> Any:
+        if self._worker is None:
+            self._worker = self._build_worker()
+        try:
+            result = work(self, self._worker)
+        except SystemExit as stop:
+            if stop.code not in (0, None):
+                error = Error(f"the program called sys.exit({stop.code!r})")
+                raise error.with_traceback(stop.__traceback__) from None
+            result = None
+        return result
+
+    def _build_worker(self) -> Worker:
+        config, options = self.config, self.config.context
+        assert self.topology is not None, "a run follows initialization"
+        context = Context(
+            options.cpus,
+            options.placement,
+            options.asynchronous,
+            job=config.job_name,
+            task=self.index,
+        )
+        prefix = context.host_cpu.removesuffix("CPU:0")
+        device = MeshDevice(job_mesh(config, self.index), self._hosts, self.index, self._current)
+        context.register_custom_device(f"{prefix}MESH:0", device)
+        for kind, reference in config.custom_devices.items():
+            context.register_custom_device(f"{prefix}{kind}:0", self._custom_device(reference))
+        kept = config.checkpoints
+        directory = self._paths.for_writing(kept.directory) if kept else None
+        checkpoints = Checkpoints(directory, device, self._current)
+        return Worker(self.topology, device, self._current, self._paths, checkpoints)
+
+    def _custom_device(self, reference: str) -> CustomDevice:
+        make = self.load(reference)
+        device = make() if callable(make) else make
+        if not isinstance(device, CustomDevice):
+            raise InvalidArgumentError(
+                f"the custom device {reference} gave a {type(device).__name__}: "
+                "name a subclass of cluster.CustomDevice, or a function that returns one"
+            )
+        return device
+
+    def load(self, reference: str) -> Any:
+        """What `file.py:name` or `package.module:name` in the launch file stands for."""
+        return load_reference(reference, Path(self.code_folder))
+
+    def abort(self, number: int, cause: str, host_died: bool) -> None:
+        """Release this host from run `number`. A save that all hosts began goes on."""
+        self._mailbox.close(number, MAIN, cause)
+        if host_died:
+            self._mailbox.close(number, SAVES, cause)
+        with self._lock:
+            self._aborted, run = max(self._aborted, number), self._current.run
+        if run is not None and run.number == number:
+            threading.Thread(target=_stop, args=(run,), daemon=True).start()
+
+    def settle(self) -> None:
+        """Wait for the save that a failed run left under way."""
+        if (run := self._current.run) is not None:
+            deadline = time.monotonic() + _GRACE_SECONDS
+            while run.thread is not None and time.monotonic() < deadline:
+                time.sleep(0.01)
+            run.saver.settle()
+
+    def shut_down(self) -> None:
+        self.settle()
+        if (run := self._current.run) is not None:
+            self._mailbox.close(run.number, SAVES, "the job is over")
+        if self._worker is not None:
+            self._worker.context.close()
+
+    def deliver(self, message: Message) -> None:
+        self._mailbox.deliver(message)
+
+    def write_bundles(self, orders: Orders) -> dict[str, int]:
+        return self._current.get().saver.write_bundles(orders)
+
+    def call_at(self, channel: str, sequence: int) -> Call | None:
+        run = self._current.run
+        return None if run is None else run.channels[channel].call_at(sequence)
+
+    def stack(self) -> str:
+        run = self._current.run
+        return stack_of(run.thread if run else None)
+
+
+def _stop(run: Run) -> None:
+    started = time.monotonic()
+    while (thread := run.thread) is not None:
+        if time.monotonic() - started > _GRACE_SECONDS:
+            run.saver.end()
+            interrupt(thread)
+        time.sleep(0.05)
+    run.saver.end()

@@ -1,0 +1,105 @@
+"""A job with no Ray: the same hosts, phases and collectives, on threads of this process."""
+
+import queue
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
+
+from cluster.config import JobConfig
+from cluster.core import wording
+from cluster.core.errors import DeadlineExceededError
+from cluster.runtime.failure import Failure, still_busy
+from cluster.runtime.host import Host
+from cluster.runtime.paths import Paths
+from cluster.runtime.save_task import SaveReport, SaveRequest, run_save
+from cluster.runtime.system import System
+from cluster.runtime.transport import Message
+from cluster.runtime.work import Work
+
+
+class ThreadGang:
+    """A lone host runs on the caller's thread, where a debugger can follow it."""
+
+    def __init__(self, config: JobConfig, paths: Paths) -> None:
+        self.count = config.host_count
+        self.hosts = [Host(config, index, paths, self) for index in range(self.count)]
+        self.system = System(self, config.topology.to_bytes(), config.init_timeout)
+        self._timeout = config.init_timeout
+        self._turn = threading.Lock()
+        self._threads: list[threading.Thread] = []
+        self._runs = 0
+
+    def initialize(self) -> bytes:
+        return self.system.initialize()
+
+    def run(self, work: Sequence[Work]) -> list[Any]:
+        with self._turn:
+            self.initialize()
+            self._wait_for_last_run()
+            self._runs += 1
+            results: dict[int, Any] = {}
+            outcomes = self._start(self._runs, work)
+            try:
+                while len(results) < self.count:
+                    index, (failure, results[index]) = outcomes.get()
+                    if failure is not None:
+                        raise failure.located()
+            except BaseException as error:
+                for host in self.hosts:
+                    host.abort(self._runs, f"the run failed: {error}", host_died=False)
+                raise
+            return [results[index] for index in range(self.count)]
+
+    def _start(
+        self, number: int, work: Sequence[Work]
+    ) -> queue.SimpleQueue[tuple[int, tuple[Failure | None, Any]]]:
+        outcomes: queue.SimpleQueue[tuple[int, tuple[Failure | None, Any]]] = queue.SimpleQueue()
+
+        def run_on(index: int) -> None:
+            outcomes.put((index, self.hosts[index].run(number, work[index])))
+
+        if self.count == 1:
+            run_on(0)
+            return outcomes
+        self._threads = [
+            threading.Thread(target=run_on, args=(index,), daemon=True)
+            for index in range(self.count)
+        ]
+        for thread in self._threads:
+            thread.start()
+        return outcomes
+
+    def _wait_for_last_run(self) -> None:
+        deadline = time.monotonic() + self._timeout
+        for host, thread in zip(self.hosts, self._threads, strict=False):
+            thread.join(deadline - time.monotonic())
+            if thread.is_alive():
+                raise still_busy(host.index, host.stack(), self._timeout)
+
+    def close(self) -> None:
+        self.call(
+            "shut_down", dict.fromkeys(range(self.count), ()), self.hosts[0].config.hang_timeout
+        )
+
+    def call(
+        self, method: str, arguments: Mapping[int, tuple[Any, ...]], timeout: float
+    ) -> dict[int, Any]:
+        pool = ThreadPoolExecutor(len(arguments) or 1)
+        calls: dict[int, Future[Any]] = {
+            index: pool.submit(getattr(self.hosts[index], method), *values)
+            for index, values in arguments.items()
+        }
+        pool.shutdown(wait=False)
+        wait(calls.values(), timeout)
+        if late := [index for index, call in calls.items() if not call.done()]:
+            hosts = wording.numbered("host", late)
+            raise DeadlineExceededError(f"{hosts} did not finish {method} within {timeout:g} s")
+        return {index: call.result() for index, call in calls.items()}
+
+    def send(self, host: int, message: Message) -> None:
+        self.hosts[host].deliver(message)
+
+    def run_save_task(self, request: SaveRequest) -> SaveReport:
+        return run_save(request, self)

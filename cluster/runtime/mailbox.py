@@ -1,0 +1,65 @@
+"""Where other hosts' messages wait until a collective takes them."""
+
+import threading
+import time
+from collections.abc import Collection
+
+from cluster.core.errors import UnavailableError
+from cluster.runtime.transport import Message
+
+
+class ReleasedError(UnavailableError):
+    """This host stopped waiting because another one failed. It is never the first cause."""
+
+
+class Mailbox:
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._messages: dict[tuple[int, str, int], dict[int, Message]] = {}
+        self._closed: dict[tuple[int, str], str] = {}
+        self._oldest_run = 0
+
+    def deliver(self, message: Message) -> None:
+        with self._changed:
+            if message.run >= self._oldest_run:
+                key = (message.run, message.channel, message.sequence)
+                self._messages.setdefault(key, {})[message.sender] = message
+                self._changed.notify_all()
+
+    def take(
+        self,
+        key: tuple[int, str, int],
+        signature: str,
+        senders: Collection[int],
+        timeout: float | None,
+    ) -> dict[int, Message]:
+        """What has come when all `senders` have written, one disagrees, or the time is up."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        with self._changed:
+            while True:
+                self.check_open(key[0], key[1])
+                arrived = self._messages.get(key, {})
+                left = None if deadline is None else deadline - time.monotonic()
+                if (
+                    all(sender in arrived for sender in senders)
+                    or any(message.signature != signature for message in arrived.values())
+                    or (left is not None and left <= 0)
+                ):
+                    return self._messages.pop(key, {})
+                self._changed.wait(left if left is None else min(left, threading.TIMEOUT_MAX))
+
+    def check_open(self, run: int, channel: str) -> None:
+        if (cause := self._closed.get((run, channel))) is not None:
+            raise ReleasedError(cause)
+
+    def close(self, run: int, channel: str, cause: str) -> None:
+        """Release whoever waits, or comes to wait, on this channel."""
+        with self._changed:
+            self._closed.setdefault((run, channel), cause)
+            self._changed.notify_all()
+
+    def forget_before(self, run: int) -> None:
+        with self._changed:
+            self._oldest_run = run
+            self._messages = {key: kept for key, kept in self._messages.items() if key[0] >= run}
+            self._closed = {key: kept for key, kept in self._closed.items() if key[0] >= run}

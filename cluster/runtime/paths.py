@@ -1,0 +1,54 @@
+"""Where a checkpoint path points. A checkpoint never lands in a folder that Ray deletes."""
+
+import logging
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+log = logging.getLogger("podslice")
+
+# Ray unpacks a job's code here, under a name that changes with every edit, and evicts it later.
+_RAY_COPY = re.compile(r".*/runtime_resources/(?:working_dir|py_modules)_files/[^/]+/?(.*)", re.S)
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+
+
+@dataclass(frozen=True, slots=True)
+class Paths:
+    """Made on the driver, so that every host resolves a path alike."""
+
+    folder: str  # what relative paths start from
+    home: str
+    job_name: str
+
+    def for_writing(self, path: str | os.PathLike[str]) -> str:
+        full = self._absolute(path)
+        inside = _RAY_COPY.fullmatch(full)
+        if inside is None:
+            return full
+        relative = os.path.normpath(f"/{inside[1]}").lstrip("/")  # .. cannot leave the results
+        return str(Path(self.home, "podslice_results", self.job_name, relative))
+
+    def for_reading(self, path: str | os.PathLike[str]) -> str:
+        """Where `for_writing` put it, or else the file that was shipped with the job."""
+        full, written = self._absolute(path), self.for_writing(path)
+        return full if full != written and _exists(full) and not _exists(written) else written
+
+    def announce(self, path: str | os.PathLike[str]) -> None:
+        if (written := self.for_writing(path)) != self._absolute(path):
+            log.warning("Ray deletes this job's working folder, so %s goes to %s", path, written)
+
+    def _absolute(self, path: str | os.PathLike[str]) -> str:
+        text = os.fspath(path)
+        if _URL.match(text):
+            return text
+        if text == "~" or text.startswith("~/"):
+            text = self.home + text[1:]
+        full = Path(self.folder, text)
+        if ".." in full.parts and not _RAY_COPY.fullmatch(str(full)):
+            full = full.parent.resolve() / full.name
+        return str(full)
+
+
+def _exists(path: str) -> bool:
+    return os.path.exists(path) or os.path.exists(f"{path}.index")

@@ -1,0 +1,37 @@
+"""The state of one host during one call of `job.run`."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from cluster.core.errors import FailedPreconditionError
+from cluster.runtime.channel import Channel
+from cluster.runtime.saver import Saver
+
+MAIN, SAVES = "main", "saves"
+
+
+@dataclass(slots=True)
+class Run:
+    number: int
+    channels: dict[str, Channel]
+    saver: Saver
+    thread: int | None  # the thread that runs the user's function, while it does
+    declared: set[str] = field(default_factory=set)  # variables that this run made or restored
+
+
+class CurrentRun:
+    """What outlives a run, such as the mesh device, reaches the present one through this."""
+
+    def __init__(self) -> None:
+        self.run: Run | None = None
+
+    def get(self) -> Run:
+        if self.run is None:
+            raise FailedPreconditionError("this needs every host, so call it inside job.run")
+        return self.run
+
+    def exchange(
+        self, signature: str, sends: Mapping[int, Any], sources: Collection[int]
+    ) -> dict[int, Any]:
+        return self.get().channels[MAIN].exchange(signature, sends, sources)

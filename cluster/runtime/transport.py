@@ -1,0 +1,52 @@
+"""How hosts are reached. `actors` implements this over Ray, and `in_process` with threads."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from cluster.runtime.save_task import SaveReport, SaveRequest
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """One host's share of one collective."""
+
+    run: int
+    channel: str
+    sequence: int
+    sender: int
+    signature: str
+    payload: Any
+
+
+class HostGroup(Protocol):
+    """Every host of a job."""
+
+    @property
+    def count(self) -> int: ...
+
+    def call(
+        self, method: str, arguments: Mapping[int, tuple[Any, ...]], timeout: float
+    ) -> dict[int, Any]:
+        """Call a method of `Host` on the given hosts at once.
+
+        Raises the first error that a host raises, UnavailableError if one has died, and
+        DeadlineExceededError, naming the hosts that did not answer, after `timeout` seconds.
+        """
+        ...
+
+
+class Transport(HostGroup, Protocol):
+    """Every host of a job, as one of them sees the others."""
+
+    def send(self, host: int, message: Message) -> None:
+        """Put `message` in that host's mailbox, without waiting."""
+        ...
+
+    def run_save_task(self, request: "SaveRequest") -> "SaveReport": ...
+
+
+def call_all(hosts: HostGroup, method: str, *arguments: Any, timeout: float) -> list[Any]:
+    answers = hosts.call(method, dict.fromkeys(range(hosts.count), arguments), timeout)
+    return [answers[host] for host in range(hosts.count)]

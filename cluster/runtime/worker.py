@@ -1,0 +1,126 @@
+"""The object that a user's program gets on each host."""
+
+import os
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+from cluster.core import dtypes
+from cluster.core.errors import AlreadyExistsError, InvalidArgumentError
+from cluster.core.topology import Topology
+from cluster.eager import Tensor
+from cluster.layout import Layout
+from cluster.layout.choose import ShardingRules
+from cluster.runtime.checkpoints import Checkpoints
+from cluster.runtime.paths import Paths
+from cluster.runtime.restorer import Restorer
+from cluster.runtime.run import MAIN, CurrentRun
+from cluster.runtime.save_task import SaveReport
+from cluster.runtime.snapshot import Snapshot
+from cluster.spmd import MeshDevice, Variable
+from cluster.spmd.local_parts import from_local_parts
+
+
+class Worker:
+    """One host's view of the job. Every host calls the collective methods, in the same order."""
+
+    def __init__(
+        self,
+        topology: Topology,
+        device: MeshDevice,
+        current: CurrentRun,
+        paths: Paths,
+        checkpoints: Checkpoints,
+    ) -> None:
+        self.index, self.count = device.host, device.hosts.count
+        self.topology, self.mesh, self.context = topology, device.mesh, device.context
+        self.variables: Mapping[str, Variable] = MappingProxyType(device.variables)
+        self.checkpoints = checkpoints
+        self._device, self._current, self._paths = device, current, paths
+
+    def __repr__(self) -> str:
+        return f"<Worker {self.index} of {self.count} on {self.mesh}>"
+
+    def variable(
+        self,
+        name: str,
+        initial: Any,
+        sharding: Sequence[str | None] | None = None,
+        *,
+        shape: Sequence[int] | None = None,
+        dtype: Any = None,
+    ) -> Variable:
+        """Make a named variable, replacing any that an earlier run left under that name.
+
+        `initial` is the whole array, a tensor, or a function from a block's slices to its array.
+        A function needs `shape` and `dtype`, and lets a variable outgrow one host.
+        """
+        declared = self._current.get().declared
+        if name in declared:
+            raise AlreadyExistsError(
+                f"the variable {name!r} was already made or restored in this run: "
+                f"use worker.variables[{name!r}], or choose another name"
+            )
+        if sharding is None:
+            sharding = initial.layout.sharding if self._device.holds(initial) else ()
+        if callable(initial):
+            if shape is None or dtype is None:
+                raise InvalidArgumentError(f"{name!r} is made by a function: give shape and dtype")
+            size = tuple(map(int, shape))
+            layout = Layout.for_shape(self.mesh, sharding, size)
+            value = self._device.build(initial, size, dtypes.as_dtype(dtype), layout)
+        else:
+            if dtype is not None and not isinstance(initial, Tensor):
+                initial = self.context.tensor(initial, dtype)
+            value = self._device.distribute(initial, sharding)
+            _check_declared(name, value, shape, dtype)
+        variable = self._device.define(name, value)
+        declared.add(name)
+        return variable
+
+    def distribute(self, value: Any, sharding: Sequence[str | None] = ()) -> Tensor:
+        """A mesh tensor from the whole array, the same on every host, or from another layout."""
+        return self._device.distribute(value, sharding)
+
+    def distribute_local(self, part: Any, sharding: Sequence[str | None]) -> Tensor:
+        """A mesh tensor from the part of it that this host holds. Collective."""
+        return from_local_parts(self._device, part, sharding)
+
+    def barrier(self) -> None:
+        """Wait until every host is here."""
+        self._current.get().channels[MAIN].barrier()
+
+    def save(self, prefix: str | os.PathLike[str], state: Any = None) -> SaveReport:
+        """Save `state`, or the named variables, and wait until it is durable. Collective."""
+        if self.index == 0:
+            self._paths.announce(prefix)
+        snapshot = Snapshot.of(self.variables if state is None else state, self._device)
+        return self._current.get().saver.start(self._paths.for_writing(prefix), snapshot).result()
+
+    def restore(
+        self, path: str | os.PathLike[str], like: Any = None, *, sharding: ShardingRules = None
+    ) -> Any:
+        """Return a nest like `like`; without one, fill the named variables. Collective.
+
+        `sharding` lays out the variables: "auto", or a dict from name patterns to shardings.
+        """
+        if like is not None and sharding is not None:
+            raise InvalidArgumentError("`like` already gives the shardings: leave `sharding` out")
+        run = self._current.get()
+        run.saver.wait()
+        source = self._paths.for_reading(path)
+        restorer = Restorer(self._device, run.channels[MAIN], source, exact=False)
+        if like is not None:
+            return restorer.like(like)
+        run.declared.update(restorer.into_variables(sharding))
+        return None
+
+
+def _check_declared(name: str, value: Tensor, shape: Sequence[int] | None, dtype: Any) -> None:
+    if (shape is not None and tuple(shape) != value.shape) or (
+        dtype is not None and dtypes.as_dtype(dtype) != value.dtype
+    ):
+        raise InvalidArgumentError(
+            f"the initial value of {name!r} is {dtypes.name_of(value.dtype)}{list(value.shape)}, "
+            "which is not the shape and dtype given: only a function needs those"
+        )

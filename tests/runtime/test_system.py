@@ -1,0 +1,79 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from cluster import Topology, errors
+from cluster.config import load_config
+from cluster.runtime.in_process import ThreadGang
+from cluster.runtime.paths import Paths
+from cluster.runtime.system import System
+
+
+def gang_of(**keys):
+    return ThreadGang(load_config(keys), Paths("/", "/", "job"))
+
+
+@pytest.mark.parametrize(
+    "name", ["v2:4x4", "v3:2x2", "v4:2x2x4", "v5p:2x4x1", "v5e:2x4", "v6e:4x4", "v7x:2x2x2"]
+)
+def test_the_phases_give_every_host_the_slice(name):
+    gang = gang_of(slice=name)
+    expected = Topology.for_slice(*name.split(":"))
+    assert gang.initialize() == expected.to_bytes()
+    assert [host.topology for host in gang.hosts] == [expected] * expected.num_tasks
+
+
+def test_callers_at_once_cause_one_initialization():
+    gang = gang_of(hosts=4)
+    with ThreadPoolExecutor(16) as callers:
+        answers = set(callers.map(lambda _: gang.initialize(), range(16)))
+    assert (len(answers), gang.system.initializations) == (1, 1)
+
+
+SYSTEM = "/job:{}/replica:{}/task:1/device:TPU_SYSTEM:0"
+
+
+@pytest.mark.parametrize(
+    ("phase", "answer", "error", "message"),
+    [
+        ("list_devices", ["/cpu:0"], "InvalidArgumentError", "host 1 has no TPU_SYSTEM:0"),
+        ("list_devices", [SYSTEM.format("b", 0)], "InvalidArgumentError", "several jobs"),
+        ("list_devices", [SYSTEM.format("a", 1)], "InvalidArgumentError", "several replicas"),
+        ("disconnect", 3, "InternalError", "host 1 has 3 chips, but host 0 has 4"),
+        ("initialize_host", [4], "InternalError", "host 1 has 1 devices, but host 0 has 4"),
+    ],
+)
+def test_a_failure_says_why_and_is_not_cached(phase, answer, error, message):
+    gang = gang_of(name="a", slice="v4:2x2x2")
+    setattr(gang.hosts[1], phase, lambda *_: answer)
+    with pytest.raises(getattr(errors, error), match=message):
+        gang.initialize()
+    assert gang.hosts[0].topology is None
+    delattr(gang.hosts[1], phase)
+    assert Topology.from_bytes(gang.initialize()).num_tasks == 2
+
+
+@pytest.mark.parametrize(
+    ("planned", "message"),
+    [(b"\xff\xff", "(?i)topology"), (Topology.for_hosts(3, 1).to_bytes(), "for 3 hosts")],
+)
+def test_an_unusable_topology_is_refused_before_any_phase(planned, message):
+    gang = gang_of(hosts=2)
+    gang.hosts[0].disconnect = lambda: pytest.fail("a phase ran")
+    with pytest.raises(errors.InvalidArgumentError, match=message):
+        System(gang, planned, 5).initialize()
+
+
+def test_a_single_host_runs_with_no_ray(run_python):
+    script = """
+        import sys, threading
+        import numpy as np
+        from cluster import start
+
+        with start({"slice": "v4:2x2x1"}, in_process=True) as job:
+            job.put("w", np.arange(6), ("x",))
+            job.restore(job.save("ckpt"), {"w": ()})
+            assert job.run(lambda _: threading.current_thread()) == [threading.main_thread()]
+            print(job.get("w"), job.topology.devices_per_task, "ray" in sys.modules)
+    """
+    assert run_python(script).stdout == "[0 1 2 3 4 5] 4 False\n"
