@@ -1,5 +1,6 @@
 """TensorFlow's bundle: a table of entries that point into data files."""
 
+import math
 import sys
 from collections.abc import Mapping
 from contextlib import closing
@@ -86,6 +87,7 @@ class BundleReader(Reader):
     def __init__(self, prefix: str) -> None:
         super().__init__(prefix)
         self._index = Index(prefix)
+        self._tilings: dict[tuple[Box, ...], Tiling] = {}  # shared by tensors that are cut alike
 
     def keys(self) -> list[str]:
         return [slices.decode_name(key) for key in self._index.entries if key[0]]
@@ -103,7 +105,9 @@ class BundleReader(Reader):
             pieces = [slices.decode_slice(piece, info.shape) for piece in entry.slices]
         except ValueError as error:
             raise damaged(self._index.path, error) from None
-        tiling = Tiling([box for _, box in pieces] or [boxes.whole(info.shape)])
+        cuts = tuple([box for _, box in pieces]) or (boxes.whole(info.shape),)
+        if (tiling := self._tilings.get(cuts)) is None:
+            tiling = self._tilings[cuts] = Tiling(list(cuts))
         index, code = self._index, entry.dtype
 
         def locate(position: int) -> Location:
@@ -117,9 +121,10 @@ class BundleReader(Reader):
 
 def _locate(index: Index, piece: BundleEntryProto, info: TensorInfo, box: Box) -> Location:
     assert not isinstance(info.dtype, Opaque)
-    count, is_text = boxes.size_of(box), info.dtype == STRING
+    shape = boxes.shape_of(box)
+    count, is_text = math.prod(shape), info.dtype == STRING
     plausible = piece.size >= count if is_text else piece.size == count * info.dtype.itemsize
-    if not plausible or tuple([dim.size for dim in piece.shape.dim]) != boxes.shape_of(box):
+    if not plausible or tuple([dim.size for dim in piece.shape.dim]) != shape:
         raise damaged(index.path, f"{piece.size:,} stored bytes are not {slices.describe(box)}")
     extent = index.extent(piece)
     if is_text:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,8 +48,15 @@ class Wanted:
                 continue
             if window == box:
                 array[...] = values
-            elif (shared := boxes.overlap(window, box)) is not None:
-                array[boxes.index(shared, window)] = values[boxes.index(shared, box)]
+            elif shared := _shared_part(window, box):
+                array[shared[0]] = values[shared[1]]
+
+
+@lru_cache(maxsize=1 << 12)  # tensors of one shape are mostly cut alike
+def _shared_part(window: Box, box: Box) -> tuple[Any, Any] | None:
+    """The index of what both boxes hold, within each of them."""
+    shared = boxes.overlap(window, box)
+    return None if shared is None else (boxes.index(shared, window), boxes.index(shared, box))
 
 
 Read = tuple[Extent, Wanted]

@@ -14,7 +14,7 @@ from cluster.checkpoint.data_in import Extent, Wanted, damaged, naming, read_all
 from cluster.checkpoint.indexing import window_of
 from cluster.checkpoint.slices import describe, fits
 from cluster.checkpoint.threads import run_all
-from cluster.checkpoint.tiling import Tiling, find_overlap
+from cluster.checkpoint.tiling import Tiling
 from cluster.core import boxes, errors
 from cluster.core.boxes import Box
 from cluster.core.dtypes import Array, DType, Opaque, Shape, name_of
@@ -116,7 +116,7 @@ class Reader(ABC):
             return tensor
         try:
             tensor = self._find(name) if isinstance(name, str) else None
-            if tensor and (pair := find_overlap(tensor.tiling.pieces)):
+            if tensor and (pair := tensor.tiling.overlap):
                 raise damaged(self.path, f"{describe(pair[0])} overlaps {describe(pair[1])}")
         except errors.Error as error:
             raise with_name(name, error) from error.__cause__
@@ -147,12 +147,7 @@ class Reader(ABC):
         return wanted
 
     def _covering(self, name: str, tiling: Tiling, box: Box) -> list[int]:
-        if box in tiling.positions:
-            return [tiling.positions[box]]
-        positions = tiling.touching(box)
-        shared = (boxes.overlap(tiling.pieces[position], box) for position in positions)
-        # Pieces never overlap, so counting elements finds any gap.
-        missing = boxes.size_of(box) - sum(boxes.size_of(b) for b in shared if b is not None)
+        positions, missing = tiling.covering(box)
         if missing:
             raise errors.DataLossError(
                 f"{self.path} lacks {missing:,} elements of {describe(box)} of tensor {name!r}: "

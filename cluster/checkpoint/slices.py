@@ -75,6 +75,7 @@ def extents_of(box: Box, shape: Shape) -> Extents:
     )
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def fits(box: Box, shape: Shape) -> bool:
     return len(box) == len(shape) and all(
         0 <= start <= stop <= size for (start, stop), size in zip(box, shape, strict=True)
@@ -86,8 +87,9 @@ def describe(box: Box) -> str:
 
 
 def piece_key(name: bytes, extents: Extents) -> bytes:
-    parts = [part.replace(b"\xff", b"\xff\0") for part in name.split(b"\0")]
-    return b"\0" + b"\0\xff".join(parts) + b"\0\1" + _encode_extents(extents)
+    if 0 in name or 0xFF in name:
+        name = b"\0\xff".join(part.replace(b"\xff", b"\xff\0") for part in name.split(b"\0"))
+    return b"\0%b\0\1%b" % (name, _encode_extents(extents))
 
 
 @functools.lru_cache(maxsize=1 << 14)

@@ -78,9 +78,26 @@ class Tiling:
 
     def __init__(self, pieces: list[Box]) -> None:
         self.pieces = pieces
+        self._recent: tuple[Box, tuple[list[int], int]] | None = None
 
     @cached_property
-    def positions(self) -> dict[Box, int]:
+    def overlap(self) -> tuple[Box, Box] | None:
+        return find_overlap(self.pieces)
+
+    def covering(self, window: Box) -> tuple[list[int], int]:
+        """The pieces to read for `window`, and how many elements they lack, if none overlap."""
+        if window in self._positions:
+            return [self._positions[window]], 0
+        recent = self._recent
+        if recent is None or recent[0] != window:
+            positions = self.touching(window)
+            shared = (boxes.overlap(self.pieces[position], window) for position in positions)
+            found = sum(boxes.size_of(box) for box in shared if box is not None)
+            recent = self._recent = window, (positions, boxes.size_of(window) - found)
+        return recent[1]
+
+    @cached_property
+    def _positions(self) -> dict[Box, int]:
         return {box: position for position, box in enumerate(self.pieces)}
 
     @cached_property
