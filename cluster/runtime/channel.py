@@ -4,6 +4,7 @@ In every collective each host also writes to the next host and hears from the on
 two hosts disagree about a call, two neighbours do, so the disagreement cannot turn into a hang.
 """
 
+import time
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ T = TypeVar("T")
 END = "the end of its function"
 INSPECT_TIMEOUT = 20.0
 _CALLS_REMEMBERED = 4096
+_STRAGGLER_SECONDS = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,16 +51,10 @@ class Channel:
         self, signature: str, sends: Mapping[int, Any], sources: Collection[int]
     ) -> dict[int, Any]:
         """Send to some hosts and receive from some. Every host calls it, with one signature."""
-        if self._broken is not None:
-            raise self._broken
         self._mailbox.check_open(self.run, self.name)
         if self.count == 1:
             return {}
-        sequence = self._sequence = self._sequence + 1
-        self._calls.append(Call(sequence, signature, self.line or user_line()))
-        for peer, payload in {(self.host + 1) % self.count: None, **sends}.items():
-            message = Message(self.run, self.name, sequence, self.host, signature, payload)
-            self._peers.send(peer, message)
+        sequence = self._post(signature, sends)
         senders = {(self.host - 1) % self.count, *sources}
         # A host that has finished waits for as long as the others have work; their failure or
         # death closes the channel.
@@ -71,6 +67,22 @@ class Channel:
         if self._broken is not None:
             raise self._broken
         return {source: arrived[source].payload for source in sources}
+
+    def announce(self, signature: str) -> None:
+        """Take a turn without waiting, so that a host in any other call sees the disagreement."""
+        if self.count > 1:
+            self._post(signature, {})
+
+    def _post(self, signature: str, sends: Mapping[int, Any]) -> int:
+        if self._broken is not None:
+            raise self._broken
+        sequence = self._sequence = self._sequence + 1
+        self._calls.append(Call(sequence, signature, self.line or user_line()))
+        self._mailbox.pass_on_to((self.run, self.name, sequence))
+        for peer, payload in {(self.host + 1) % self.count: None, **sends}.items():
+            message = Message(self.run, self.name, sequence, self.host, signature, payload)
+            self._peers.send(peer, message)
+        return sequence
 
     def broadcast(self, signature: str, value: T, root: int = 0) -> T:
         if self.host == root:
@@ -125,7 +137,11 @@ class Channel:
             return Failure.of(error, self.host)
 
     def _disagreement(self, sequence: int) -> Error:
-        calls = self._ask("call_at", self.name, sequence)
+        deadline = time.monotonic() + _STRAGGLER_SECONDS
+        while None in (calls := self._ask("call_at", self.name, sequence)):
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.05)
         told = [str(call or "has not reached it yet") for call in calls]
         return FailedPreconditionError(
             "the hosts disagree about a collective:\n"

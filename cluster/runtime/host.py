@@ -64,8 +64,8 @@ class Host(VirtualChips):
                 result = self._call_user(work)
             finally:
                 run.thread = None
-            run.channels[MAIN].end()
             ending = run.saver.end()
+            run.channels[MAIN].end()
             run.saver.wait()
             ending.result()
         except Interrupted:
@@ -83,7 +83,7 @@ class Host(VirtualChips):
             name: Channel(name, number, self.index, self._mailbox, self._peers, timeout)
             for name in (MAIN, SAVES)
         }
-        saver = Saver(channels[SAVES], self._peers, self._hosts, timeout)
+        saver = Saver(channels[SAVES], channels[MAIN], self._peers, self._hosts, timeout)
         with self._lock:
             if (last := self._current.run) is not None:
                 self._mailbox.close(last.number, SAVES, "the run is over")

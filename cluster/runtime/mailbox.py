@@ -17,14 +17,23 @@ class Mailbox:
         self._changed = threading.Condition()
         self._messages: dict[tuple[int, str, int], dict[int, Message]] = {}
         self._closed: dict[tuple[int, str], str] = {}
+        self._reached: dict[tuple[int, str], int] = {}
         self._oldest_run = 0
 
     def deliver(self, message: Message) -> None:
         with self._changed:
-            if message.run >= self._oldest_run:
+            reached = self._reached.get((message.run, message.channel), 0)
+            if message.run >= self._oldest_run and message.sequence >= reached:
                 key = (message.run, message.channel, message.sequence)
                 self._messages.setdefault(key, {})[message.sender] = message
                 self._changed.notify_all()
+
+    def pass_on_to(self, key: tuple[int, str, int]) -> None:
+        """Drop what has come, or will come, for the collective before this one."""
+        run, channel, sequence = key
+        with self._changed:
+            self._reached[run, channel] = sequence
+            self._messages.pop((run, channel, sequence - 1), None)
 
     def take(
         self,
@@ -62,4 +71,5 @@ class Mailbox:
         with self._changed:
             self._oldest_run = run
             self._messages = {key: kept for key, kept in self._messages.items() if key[0] >= run}
+            self._reached = {key: kept for key, kept in self._reached.items() if key[0] >= run}
             self._closed = {key: kept for key, kept in self._closed.items() if key[0] >= run}

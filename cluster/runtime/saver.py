@@ -39,7 +39,10 @@ class SaveHandle:
 class Saver:
     """Lasts for one run. At most one save is pending."""
 
-    def __init__(self, channel: Channel, peers: Transport, hosts: Hosts, timeout: float) -> None:
+    def __init__(
+        self, channel: Channel, program: Channel, peers: Transport, hosts: Hosts, timeout: float
+    ) -> None:
+        self._program = program
         self._channel, self._peers, self._hosts, self._timeout = channel, peers, hosts, timeout
         self._thread = ThreadPoolExecutor(1, "podslice-save")
         self._lock = threading.Lock()
@@ -53,6 +56,7 @@ class Saver:
     ) -> SaveHandle:
         """`after_commit` runs on host 0, and is part of the save."""
         self.wait()
+        self._program.announce(f"save({prefix!r})")
         with self._lock:
             if self._ending is not None:
                 raise ReleasedError("this run is over, so it cannot start a save")

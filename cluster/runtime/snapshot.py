@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from cluster.checkpoint.plan import TensorSpec
 from cluster.checkpoint.writer import Piece
 from cluster.core import nests
@@ -61,8 +63,10 @@ class Snapshot:
 
     def piece(self, name: str, box: Box) -> Piece:
         shards = self.tensors[name]
+        if 0 in shards.shape:  # recorded whole, whatever its layout
+            return Piece(name, shards.shape, box, np.empty(shards.shape, shards.dtype))
         steps = shards.layout.local_shape(shards.shape)
-        block = tuple(start // (step or 1) for (start, _), step in zip(box, steps, strict=True))
+        block = tuple(start // step for (start, _), step in zip(box, steps, strict=True))
         return Piece(name, shards.shape, box, shards.blocks[block])
 
     def manifest(self) -> dict[str, tuple[str, int | None]]:

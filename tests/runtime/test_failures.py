@@ -85,10 +85,12 @@ def test_hosts_that_disagree_are_each_named_with_their_line(thread_job):
     assert "host 3 reached the end of its function" in str(caught.value)
 
 
-def test_a_save_on_one_host_alone_is_an_error(thread_job, tmp_path):
+@pytest.mark.parametrize("other", [lambda worker: None, lambda worker: worker.barrier()])
+def test_a_save_on_one_host_alone_is_an_error(thread_job, tmp_path, other):
     def program(worker):
         if worker.index == 0:
             worker.save(tmp_path / "ckpt", {"step": 1})
+        other(worker)
 
     with pytest.raises(errors.FailedPreconditionError, match="host 0 called save"):
         thread_job(hosts=2).run(program)
