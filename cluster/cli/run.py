@@ -1,7 +1,8 @@
 """`podslice run`."""
 
 import signal
-import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -27,10 +28,29 @@ def run(
     config = load_runnable(file, overrides or [])
     refuse_shadowing(Path.cwd())  # Ray puts the driver's folder on the workers' path
     show_progress()
-    # Unwind, so that saves under way finish and the hosts are freed.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    with _unwinding_on_sigterm():
+        from cluster.job import start
 
-    from cluster.job import start
+        with start(config, address=address) as job:
+            job.run_program()
 
-    with start(config, address=address) as job:
-        job.run_program()
+
+@contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """Treat SIGTERM like Ctrl-C, so that the job closes, but exit with its own status."""
+    terminated = False
+
+    def interrupt(*_: object) -> None:
+        nonlocal terminated
+        terminated = True
+        raise KeyboardInterrupt  # Ray's waits would turn a SystemExit into status 1
+
+    previous = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    except KeyboardInterrupt:
+        if terminated:
+            raise typer.Exit(128 + signal.SIGTERM) from None
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, previous)

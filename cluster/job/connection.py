@@ -25,7 +25,8 @@ _PROBE_SECONDS = 5.0
 _MOST_BYTES_UNASKED = 100 * 2**20
 TOKEN_CURE = (
     "Put the cluster's token in RAY_AUTH_TOKEN or ~/.ray/auth_token; "
-    "`ray get-auth-token` prints it on the head."
+    "`ray get-auth-token` prints it on the head. "
+    "If the cluster has none, set RAY_AUTH_MODE=disabled."
 )
 
 

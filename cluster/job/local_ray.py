@@ -187,6 +187,8 @@ def _start_node(folder: Path, head: Any, options: dict[str, Any]) -> Any:
             # This is the process that asks metadata servers. Only a job server needs it, and
             # only this file in its HOME keeps it from asking.
             if arguments["include_dashboard"]:
+                # Jobs look here for their head, and otherwise join any Ray on this machine.
+                (folder / "ray_current_cluster").write_text(self.gcs_address)
                 (folder / "ray_bootstrap_config.yaml").write_text("{}")
                 with _environment({"HOME": str(folder)}):
                     super().start_api_server(**arguments)

@@ -43,19 +43,15 @@ def podslice_job(request: pytest.FixtureRequest) -> Iterator[Callable[..., Any]]
     with ExitStack() as jobs:
 
         def start_job(source: Any = None, /, *overrides: str, **keys: Any) -> Any:
-            import json
-
             from cluster.config import load_config
             from cluster.job import start
 
             if source is None or isinstance(source, dict):
                 config = load_config({**(source or {}), **keys}, overrides)
             else:
-                extra = (
-                    f"{key}={json.dumps(value, default=str, ensure_ascii=False)}"
-                    for key, value in keys.items()
-                )
-                config = load_config(source, (*overrides, *extra))
+                config = load_config(source, overrides)
+                # Loading a config checks it again, with the keys as given, never as text.
+                config = load_config(config.model_copy(update=keys))
             request.getfixturevalue("podslice_ray")
             return jobs.enter_context(start(config))
 

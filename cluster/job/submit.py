@@ -8,8 +8,10 @@ import secrets
 import shlex
 import shutil
 import tempfile
+import threading
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -40,47 +42,53 @@ class SubmittedJob:
         self.id = id
         self._client = client
         self._shown = 0
+        self._showing = threading.Lock()
 
     def follow(self, output: TextIO) -> Outcome:
         """Copy the job's log to `output` until the job ends."""
-        info = asyncio.run(self._until_ended(output))
-        # The stream can end early or drop its last lines, so the whole log has the last word.
+        ended = threading.Event()
+        # A daemon thread, so that Ctrl-C never waits for the network.
+        threading.Thread(target=self._stream, args=(output, ended), daemon=True).start()
+        try:
+            info = self._wait()
+        finally:
+            with self._showing:
+                ended.set()
+        # The stream can lag or drop its last lines, so the whole log has the last word.
         if info.driver_agent_http_address is not None:
             with _talking_to(self.url):
                 log = self._client.get_job_logs(self.id)
             self._show(log, 0, output)
         return _outcome(info)
 
-    async def _until_ended(self, output: TextIO) -> Any:
-        clock = asyncio.get_running_loop().time
-        answered = clock()
-        stream = asyncio.create_task(self._stream(output))
+    def _wait(self) -> Any:
+        answered = time.monotonic()
         while True:
             try:
                 with _talking_to(self.url):
-                    info = await asyncio.to_thread(self._client.get_job_info, self.id)
+                    info = self._client.get_job_info(self.id)
                 if info.status.is_terminal():
                     return info
-                answered = clock()
+                answered = time.monotonic()
             except UnavailableError:
-                if clock() - answered > _PATIENCE_SECONDS:
+                if time.monotonic() - answered > _PATIENCE_SECONDS:
                     raise
-            if stream.done():
-                stream.result()
-                stream = asyncio.create_task(self._stream(output))
-            await asyncio.sleep(_POLL_SECONDS)
+            time.sleep(_POLL_SECONDS)
 
-    async def _stream(self, output: TextIO) -> None:
-        import aiohttp
-
-        position = 0
-        try:
+    def _stream(self, output: TextIO, ended: threading.Event) -> None:
+        async def copy() -> None:
+            position = 0
             async for text in self._client.tail_job_logs(self.id):
-                self._show(text, position, output)
+                with self._showing:
+                    if not ended.is_set():
+                        self._show(text, position, output)
                 position += len(text)
-        except (aiohttp.ClientError, RuntimeError, TimeoutError):
-            pass  # the caller opens another stream, which starts from the top
-        await asyncio.sleep(4 * _POLL_SECONDS)
+
+        while not ended.is_set():
+            # Whatever breaks a stream, the next starts from the top and `follow` reads the rest.
+            with suppress(Exception):
+                asyncio.run(copy())
+            ended.wait(4 * _POLL_SECONDS)
 
     def _show(self, text: str, position: int, output: TextIO) -> None:
         """Write what is new in `text`, which starts at `position` of the log."""
@@ -96,7 +104,7 @@ def submit_job(
     url = _url(address)
     files = _files_to_ship(config, file)
     # The default name comes from the folder, which has another name on the cluster.
-    name = f"name={json.dumps(config.name, ensure_ascii=False)}"
+    name = f"name={config.name}"
     command = ["python", "-m", _ENTRY, "run", "--", file.name, *overrides, name]
     id = f"{config.job_name[:40]}-{secrets.token_hex(4)}"
     with tempfile.TemporaryDirectory(prefix="podslice-code-") as scratch:
@@ -204,13 +212,19 @@ def _last_lines(text: object) -> str:
 
 @contextmanager
 def _talking_to(url: str) -> Iterator[None]:
+    import requests
     from ray.exceptions import AuthenticationError
 
     try:
-        yield
+        try:
+            yield
+        except AuthenticationError:
+            # Ray misses a token before it calls anyone, but a wrong address matters more.
+            requests.get(f"{url}/api/version", timeout=5)
+            raise
     except AuthenticationError:
         raise UnavailableError(
-            f"the job server at {url} refused us: its token is missing or wrong. {TOKEN_CURE}"
+            f"cannot use the job server at {url}: its token is missing or wrong. {TOKEN_CURE}"
         ) from None
     except (OSError, KeyError):  # a KeyError: something answered, but not as Ray does
         raise UnavailableError(
