@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from cluster.core.topology import Topology as Topology
     from cluster.eager import Context as Context
     from cluster.eager import CustomDevice as CustomDevice
-    from cluster.job import start as start
+    from cluster.job.job import start as start
     from cluster.layout import Layout as Layout
     from cluster.layout import Mesh as Mesh
 
@@ -26,7 +26,7 @@ _HOMES = {
     "Layout": "cluster.layout",
     "Mesh": "cluster.layout",
     "Topology": "cluster.core.topology",
-    "start": "cluster.job",
+    "start": "cluster.job.job",
 }
 __all__ = [*_MODULES, *_HOMES]
 

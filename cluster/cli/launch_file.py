@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cluster.cli.reporting import say
 from cluster.core.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
@@ -16,10 +15,6 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Values that win over the file's: args.steps=5."),
 ]
-_UNNAMED = (
-    "{file} has no name, so this job is called `job`, like every other such job on the cluster. "
-    "Add `name: ...` to keep its checkpoints apart from theirs."
-)
 
 
 def load_runnable(file: Path, overrides: list[str]) -> "JobConfig":
@@ -31,12 +26,6 @@ def load_runnable(file: Path, overrides: list[str]) -> "JobConfig":
             f"{file} names no program to run. Add a line such as `program: train.py:main`."
         )
     refuse_shadowing(config.folder)
-    if config.name.startswith("_ray_pkg_"):
-        # The default name is the folder's, and Ray names its copy by content: after any edit the
-        # job would look for its checkpoints somewhere new.
-        config = load_config(config, ["name=job"])
-        if config.checkpoints is not None:
-            say(_UNNAMED.format(file=file), label="warning", color="yellow")
     return config
 
 

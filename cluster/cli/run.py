@@ -29,7 +29,7 @@ def run(
     refuse_shadowing(Path.cwd())  # Ray puts the driver's folder on the workers' path
     show_progress()
     with _unwinding_on_sigterm():
-        from cluster.job import start
+        from cluster.job.job import start
 
         with start(config, address=address) as job:
             job.run_program()

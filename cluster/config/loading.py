@@ -1,5 +1,6 @@
 """From a file, a dict or a JobConfig, and overrides, to a checked JobConfig."""
 
+import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -17,6 +18,13 @@ from cluster.config.yaml_tree import read_text
 from cluster.core.errors import InvalidArgumentError, NotFoundError
 
 _GENERIC_STEMS = ("job", "config")
+# Ray names its copy of a folder by content, so a job named after it would lose its checkpoints
+# with every edit.
+_RAY_COPY_PREFIX = "_ray_pkg_"
+_UNNAMED = (
+    "%s has no name, so this job is called `job`, like every other such job on the cluster. "
+    "Add `name: ...` to keep its checkpoints apart from theirs."
+)
 
 
 def load_config(
@@ -53,6 +61,10 @@ def _open(source: object) -> tuple[Document, Path]:
     document.read_yaml(read_text(path, place))
     folder = path.absolute().parent.resolve()
     default_name = folder.name if path.stem in _GENERIC_STEMS else path.stem
+    if default_name.startswith(_RAY_COPY_PREFIX):
+        default_name = "job"
+        if "name" not in document.data and document.data.get("checkpoints"):
+            logging.getLogger("podslice").warning(_UNNAMED, source)
     document.data.setdefault("name", folder_safe(default_name))
     return document, folder
 

@@ -1,5 +1,1 @@
-"""The driver. Importing it does not import Ray."""
-
-from cluster.job.job import Job, start
-
-__all__ = ["Job", "start"]
+"""The driver. pytest imports this package for its plugin, so it imports nothing itself."""

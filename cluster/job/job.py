@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol, Self
 
 from cluster.config import JobConfig, load_config
-from cluster.core import dtypes
+from cluster.core import dtypes, wording
 from cluster.core.dtypes import Array
 from cluster.core.errors import FailedPreconditionError, InvalidArgumentError, UnimplementedError
 from cluster.core.topology import Topology, describe
@@ -143,8 +143,11 @@ def start(
         gang.close()
         raise
     axes = ", ".join(f"{axis}={size}" for axis, size in job.mesh.axes.items())
-    kind = f"slice {config.slice}" if config.slice else "hosts"
-    log.info("%s is up on virtual %s: %s; mesh %s", config.name, kind, describe(job.topology), axes)
+    hosts = wording.count(config.host_count, "virtual host")
+    where = f"{hosts} of {wording.count(config.local_device_count, 'device')}"
+    if config.slice:
+        where = f"the virtual slice {config.slice} ({describe(job.topology)})"
+    log.info("%s is up on %s, with the mesh %s", config.name, where, axes)
     return job
 
 

@@ -27,7 +27,7 @@ from cluster.job.ray_gang import OwnedGang
 from cluster.runtime.paths import Paths
 
 log = logging.getLogger("podslice")
-_NOTICE_SECONDS = 15.0
+_NOTICE_SECONDS = 20.0
 _Worker: Any = ray.remote(concurrency_groups=worker.GROUPS)(worker.WorkerActor)  # type: ignore[call-overload]
 _System: Any = ray.remote(concurrency_groups=system.GROUPS)(system.SystemActor)  # type: ignore[call-overload]
 

@@ -44,7 +44,7 @@ def podslice_job(request: pytest.FixtureRequest) -> Iterator[Callable[..., Any]]
 
         def start_job(source: Any = None, /, *overrides: str, **keys: Any) -> Any:
             from cluster.config import load_config
-            from cluster.job import start
+            from cluster.job.job import start
 
             if source is None or isinstance(source, dict):
                 config = load_config({**(source or {}), **keys}, overrides)

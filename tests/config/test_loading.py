@@ -250,3 +250,11 @@ def test_a_slip_is_refused_or_gives_a_usable_config(load, position, junk):
     except ConfigError:
         return
     assert load_config(config) == config
+
+
+def test_the_default_name_does_not_follow_rays_copy_of_the_folder(tmp_path, caplog):
+    file = tmp_path / "_ray_pkg_5f3a" / "job.yaml"
+    file.parent.mkdir()
+    file.write_text("checkpoints: {directory: runs}")
+    assert load_config(file).name == "job"
+    assert "Add `name: ...`" in caplog.text
