@@ -1,0 +1,1 @@
+"""Times podslice beside its peers, on the same work in one run."""

@@ -1,0 +1,72 @@
+"""A contender in a long-lived process of its own, driven over a pipe."""
+
+import multiprocessing
+import os
+import pkgutil
+from contextlib import closing, suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from bench.contenders import CONTENDERS
+from bench.rows import ROWS, Trial
+from bench.workload import Cut, Digests, Workload
+
+ANSWER_SECONDS = 600
+EXIT_SECONDS = 30
+
+
+class ContenderError(Exception):
+    pass
+
+
+class ContenderProcess:
+    def __init__(
+        self, name: str, workload: Workload, folder: Path, expected: dict[Cut, Digests]
+    ) -> None:
+        self.name = name
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(
+            target=_serve, args=(theirs, name, workload, folder, expected)
+        )
+        self._process.start()
+        theirs.close()
+
+    def wait_until_ready(self) -> None:
+        self._answer("its start")
+
+    def time(self, row: str) -> float | None:
+        with suppress(ConnectionError):  # the missing answer tells of it
+            self._pipe.send(row)
+        return self._answer(row)
+
+    def close(self) -> None:
+        self._pipe.close()
+        self._process.join(EXIT_SECONDS)
+        self._process.kill()
+        self._process.join()
+
+    def _answer(self, during: str) -> float | None:
+        if not self._pipe.poll(ANSWER_SECONDS):
+            raise ContenderError(f"{self.name} spent over {ANSWER_SECONDS} s on {during}")
+        try:
+            seconds: float | None = self._pipe.recv()
+        except (EOFError, ConnectionError):
+            raise ContenderError(f"{self.name} failed during {during}: see above") from None
+        return seconds
+
+
+def _serve(
+    pipe: Connection, name: str, workload: Workload, folder: Path, expected: dict[Cut, Digests]
+) -> None:
+    os.dup2(2, 1)  # standard output is for the report alone
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    with closing(pkgutil.resolve_name(CONTENDERS[name].factory)(workload)) as contender:
+        trial, answer = Trial(contender, folder, expected), None
+        while True:
+            try:
+                pipe.send(answer)
+                row = pipe.recv()
+            except (EOFError, ConnectionError):
+                return
+            answer = ROWS[row](trial)
