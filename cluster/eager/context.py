@@ -20,6 +20,7 @@ from cluster.eager.call import Call
 from cluster.eager.custom_device import CustomDevice, Op
 from cluster.eager.op_queue import OpQueue
 from cluster.eager.placement import POLICIES, Devices, check_implicit_copy
+from cluster.eager.recorder import Recorder
 from cluster.eager.resources import ResourceManager
 from cluster.eager.tensor import Tensor
 from cluster.eager.values import own_array
@@ -49,6 +50,7 @@ class Context:
         self._closed = False
         self.host_cpu = next(iter(self._devices.physical))
         self.resources = ResourceManager()
+        self.recorder: Recorder | None = None
         self._queue = OpQueue(self.resources) if asynchronous else None
         if self._queue is not None:
             weakref.finalize(self, self._queue.close, _COLLECTION_WAIT_SECONDS)
@@ -85,6 +87,8 @@ class Context:
         device: str | DeviceName | None = None,
     ) -> list[Tensor]:
         """Run one of TensorFlow's ops, and give its outputs as a flat list."""
+        if self.recorder is not None and self.recorder.is_listening():
+            return self.recorder.execute(name, inputs, attrs, device)
         if self._closed:
             raise FailedPreconditionError(f"cannot run {name}: the context is closed")
         if type(inputs) is not list and not isinstance(inputs, tuple | list):
@@ -115,6 +119,8 @@ class Context:
 
     def copy(self, tensor: Tensor, device: str | DeviceName) -> Tensor:
         """`tensor` on another device. Between CPUs, a resource's handle stays where it is."""
+        if self.recorder is not None and self.recorder.is_listening():
+            return self.recorder.copy(tensor, device)
         self._check_own(tensor)
         target = self._devices.resolve(device)
         if (custom := self._devices.custom.get(target)) is not None:

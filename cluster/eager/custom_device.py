@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -62,3 +62,7 @@ class CustomDevice:
 
     def _lacks(self, method: str) -> UnimplementedError:
         return UnimplementedError(f"custom device {type(self).__name__} must define {method}")
+
+    def _produce(self, shape: Shape, layout: Any, compute: Callable[[], Tensor]) -> Tensor:
+        """What `compute` gives, in `layout`. The mesh device steers the ops inside towards it."""
+        return compute()
