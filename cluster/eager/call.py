@@ -1,11 +1,11 @@
 """An op with its attributes settled: checked once, then run on any number of arrays."""
 
 import contextvars
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -20,11 +20,13 @@ from cluster.core.errors import (
 from cluster.eager.attrs import REQUIRED
 from cluster.eager.resources import ResourceManager
 from cluster.eager.signature import Signature
-from cluster.eager.table import Kernel, Namespace, keywords_of, row_of
+from cluster.eager.table import Kernel, Namespace, Row, keywords_of, row_of
 from cluster.eager.values import own_array, python_types
 
 Item = TypeVar("Item")
+Runner: TypeAlias = Callable[[Sequence[Any]], list[Any]]
 MAX_LIST_LENGTH = 1 << 20
+_KERNEL_ERRORS = (ValueError, IndexError, MemoryError, Error)
 
 # NumPy keeps its error mode in a context variable. Running a kernel in a copy of this context
 # silences floating-point warnings far more cheaply than entering np.errstate.
@@ -48,8 +50,8 @@ class Call:
         "signature",
     )
 
-    def __init__(self, name: str, attrs: Mapping[str, Any]) -> None:
-        self.name, self.row = name, row_of(name)
+    def __init__(self, name: str, attrs: Mapping[str, Any], row: Row | None = None) -> None:
+        self.name, self.row = name, row or row_of(name)
         self.signature = signature = self.row.signature
         try:
             self.attrs: Mapping[str, Any] = MappingProxyType(_complete(signature, attrs))
@@ -76,10 +78,7 @@ class Call:
         if self._kernel is None:
             kernel = self.row.kernel
             if kernel is None:
-                raise UnimplementedError(
-                    f"podslice has no kernel for {self.name}: "
-                    "use other ops, or run it on a custom device that implements it"
-                )
+                raise UnimplementedError(f"podslice has no kernel for {self.name}")
             keywords = keywords_of(kernel)
             attrs = {name: self.attrs[name] for name in keywords if name != "resource_manager"}
             self._wants_resources = "resource_manager" in keywords
@@ -95,19 +94,50 @@ class Call:
             assert resources is not None, f"{self.name} is stateful"
             kernel = partial(kernel, resource_manager=resources)
         arguments = self.group(inputs) if self._has_list_input else inputs
-        try:
-            result = _QUIET.copy().run(kernel, xp, *arguments)
-        except (ValueError, IndexError, InvalidArgumentError) as error:
-            raise InvalidArgumentError(f"{self._describe(inputs)}: {error}") from error
-        except MemoryError as error:
-            message = f"{self._describe(inputs)} ran out of memory: {error}"
-            raise ResourceExhaustedError(message) from error
-        except Error as error:
-            raise type(error)(f"{self.name}: {error}") from error
+        result = self.guarded(inputs, kernel, xp, *arguments)
         if self._has_one_output:
             return [self._checked(xp, result, self.output_dtypes[0])]
         outputs = zip(self._flatten(result), self.output_dtypes, strict=True)
         return [self._checked(xp, value, dtype) for value, dtype in outputs]
+
+    def on_numpy(
+        self, resources: ResourceManager, large: tuple[int, Runner] | None = None
+    ) -> Runner:
+        """`run` on NumPy, trimmed for the usual op. `large` takes over from an input size on."""
+        kernel = self.require_kernel()
+        if self._wants_resources or self._has_list_input or not self._has_one_output:
+            return lambda inputs: self.run(np, inputs, resources)
+        dtype, quiet, ndarray = self.output_dtypes[0], _QUIET.copy, np.ndarray
+        limit, run_large = large or (0, None)
+
+        def run(inputs: Sequence[Any]) -> list[Any]:
+            if run_large is not None and (inputs[0].size >= limit or inputs[-1].size >= limit):
+                return run_large(inputs)
+            try:
+                result = quiet().run(kernel, np, *inputs)
+            except _KERNEL_ERRORS as error:
+                self._fail(error, inputs)
+            if type(result) is ndarray and result.dtype is dtype:
+                result.setflags(False)
+                return [result]
+            return [self._checked(np, result, dtype)]
+
+        return run
+
+    def guarded(self, inputs: Sequence[Any], function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call `function` as a kernel: without floating-point warnings, and with our errors."""
+        try:
+            return _QUIET.copy().run(function, *arguments)
+        except _KERNEL_ERRORS as error:
+            self._fail(error, inputs)
+
+    def _fail(self, error: Exception, inputs: Sequence[Any]) -> NoReturn:
+        if isinstance(error, ValueError | IndexError | InvalidArgumentError):
+            raise InvalidArgumentError(f"{self.describe(inputs)}: {error}") from error
+        if isinstance(error, MemoryError):
+            message = f"{self.describe(inputs)} ran out of memory: {error}"
+            raise ResourceExhaustedError(message) from error
+        raise type(error)(f"{self.name}: {error}") from error
 
     def _flatten(self, result: Any) -> list[Any]:
         args = self.signature.outputs
@@ -136,7 +166,7 @@ class Call:
             )
         return value
 
-    def _describe(self, inputs: Sequence[Any]) -> str:
+    def describe(self, inputs: Sequence[Any]) -> str:
         shapes = ", ".join(str(getattr(value, "shape", ())) for value in inputs[:8])
         more = ", ..." if len(inputs) > 8 else ""
         return f"{self.name} on shapes {shapes}{more}" if inputs else self.name

@@ -1,11 +1,10 @@
 """The eager context: it makes tensors, places ops and runs them."""
 
+import logging
 import reprlib
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
-
-import numpy as np
 
 from cluster.core.device_name import DeviceName
 from cluster.core.dtypes import RESOURCE, Array, as_array, as_dtype
@@ -16,17 +15,22 @@ from cluster.core.errors import (
     InvalidArgumentError,
 )
 from cluster.eager.binding import bind, call_for
-from cluster.eager.call import Call
+from cluster.eager.call import Call, Runner
 from cluster.eager.custom_device import CustomDevice, Op
+from cluster.eager.handlers import Handlers
 from cluster.eager.op_queue import OpQueue
 from cluster.eager.placement import POLICIES, Devices, check_implicit_copy
+from cluster.eager.pool import WORTH_A_THREAD, Pool
 from cluster.eager.recorder import Recorder
 from cluster.eager.resources import ResourceManager
+from cluster.eager.site import Site
 from cluster.eager.tensor import Tensor
+from cluster.eager.threads import BLAS, Threads
 from cluster.eager.values import own_array
 
 # The collector may interrupt a thread that holds a lock the queue needs, so it cannot wait long.
 _COLLECTION_WAIT_SECONDS = 1.0
+_log = logging.getLogger("podslice")
 
 
 class Context:
@@ -38,8 +42,12 @@ class Context:
         placement: str = "silent",
         asynchronous: bool = False,
         *,
+        intra_op_threads: int = 0,
+        inter_op_threads: int = 0,
+        fallback: str | None = None,
         job: str = "localhost",
         task: int = 0,
+        _site: Site | None = None,
     ) -> None:
         if placement not in POLICIES:
             raise InvalidArgumentError(
@@ -51,7 +59,20 @@ class Context:
         self.host_cpu = next(iter(self._devices.physical))
         self.resources = ResourceManager()
         self.recorder: Recorder | None = None
-        self._queue = OpQueue(self.resources) if asynchronous else None
+        self._site = _site or Site(task)
+        threads = Threads.choose(
+            intra_op_threads, inter_op_threads, width=cpus if asynchronous else 1
+        )
+        self._intra = Pool(threads.intra, "podslice-intra-op")
+        self._inter = Pool(threads.inter, "podslice-inter-op")
+        self._handlers = Handlers(self.resources, self._intra, fallback)
+        self._release_blas = None
+        if intra_op_threads or inter_op_threads:
+            BLAS.claim(threads.intra)
+            self._release_blas = weakref.finalize(self, BLAS.release, threads.intra)
+        if _site is None:  # a job's driver speaks for all hosts
+            _log.info("the context has %s", threads)
+        self._queue = OpQueue(self._inter) if asynchronous else None
         if self._queue is not None:
             weakref.finalize(self, self._queue.close, _COLLECTION_WAIT_SECONDS)
 
@@ -59,6 +80,14 @@ class Context:
     def devices(self) -> list[str]:
         """The full names of the CPUs. Custom devices are found with `find_custom_device`."""
         return list(self._devices.physical)
+
+    @property
+    def intra_op_threads(self) -> int:
+        return self._intra.size
+
+    @property
+    def inter_op_threads(self) -> int:
+        return self._inter.size
 
     def tensor(
         self, value: Any, dtype: Any = None, device: str | DeviceName | None = None
@@ -137,6 +166,18 @@ class Context:
             return tensor
         return Tensor(self, target, tensor.dtype, tensor._value)  # CPUs share their memory
 
+    def runner(self, call: Call) -> Runner:
+        """Internal: a function from flat arrays to flat arrays, by the first handler to take it."""
+        return self._handlers.runners.get(call) or self._handlers.find(call)
+
+    def map_blocks(
+        self, function: Callable[[Any], Any], items: Sequence[Any], nbytes: int
+    ) -> list[Any]:
+        """Internal: `function` of each item, side by side if `nbytes` of work each makes it pay."""
+        if nbytes < WORTH_A_THREAD or len(items) < 2 or self._inter.size < 2:
+            return [function(item) for item in items]
+        return self._inter.map(function, items)
+
     def sync(self) -> None:
         """Wait for every queued op, and raise the first error since the last `sync`."""
         if self._queue is not None and not self._closed:
@@ -148,6 +189,10 @@ class Context:
         if self._queue is not None:
             self._queue.close()
         self.resources.clear()
+        self._intra.close()
+        self._inter.close()
+        if self._release_blas is not None:
+            self._release_blas()
 
     def register_custom_device(self, name: str | DeviceName, device: CustomDevice) -> None:
         if not isinstance(device, CustomDevice):
@@ -176,11 +221,8 @@ class Context:
         )
 
     def _launch(self, call: Call, values: list[Any], device: str) -> list[Tensor]:
-        if self._queue is None:
-            outputs = call.run(np, values, self.resources)
-        else:
-            call.require_kernel()
-            outputs = self._queue.submit(call, values)
+        run = self._handlers.runners.get(call) or self._handlers.find(call)
+        outputs = run(values) if self._queue is None else self._queue.submit(call, run, values)
         dtypes = call.output_dtypes
         if len(dtypes) == 1:
             return [Tensor(self, device, dtypes[0], outputs[0])]
@@ -189,7 +231,7 @@ class Context:
     def _execute_on_cpu(
         self, call: Call, tensors: list[Tensor], requested: str, inputs: Sequence[Any]
     ) -> list[Tensor]:
-        call.require_kernel()
+        self.runner(call)  # before any copy, which may communicate
         handles = [each for each in tensors if each.dtype is RESOURCE]
         target = handles[0].device if handles else requested
         if self._policy != "silent":

@@ -1,4 +1,6 @@
-"""Asynchronous execution: one thread runs a context's kernels in program order.
+"""Asynchronous execution: one thread takes a context's ops in program order.
+
+It hands large stateless ops to the inter-op pool, and waits for them before any stateful one.
 
 Nothing here refers to the context or its tensors, so a context that is dropped can be collected.
 """
@@ -7,20 +9,21 @@ import atexit
 import copy
 import logging
 import threading
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from queue import SimpleQueue
+from functools import partial
+from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from cluster.core.errors import FailedPreconditionError
-from cluster.eager.call import Call
-from cluster.eager.resources import ResourceManager
+from cluster.eager.call import Call, Runner
+from cluster.eager.pool import WORTH_A_THREAD, Pool
 
 MAX_QUEUED_OPS = 256
 _MAX_KEPT_FAILURES = 64
 _POLL_SECONDS = 1.0
+_GLANCE_SECONDS = 0.01
 _log = logging.getLogger(__name__)
 
 
@@ -49,16 +52,22 @@ class Failure:
 class Outcome:
     """What one queued op gave, once `done` is set."""
 
-    __slots__ = ("done", "failure", "thread", "values")
+    __slots__ = ("done", "failure", "followers", "is_cause", "thread", "values")
 
     def __init__(self, thread: threading.Thread) -> None:
         self.thread = thread
         self.done = threading.Event()
         self.values: list[Any] = []
         self.failure: Failure | None = None
+        self.is_cause = False  # the failure is this op's own, not an input's
+        self.followers: list[Job] = []  # ops that wait for this one
+
+    def settle(self) -> None:
+        """Wait, without reading the failure."""
+        _wait_for(self.done.wait, self.thread)
 
     def wait(self) -> list[Any]:
-        _wait_for(self.done.wait, self.thread)
+        self.settle()
         if self.failure is not None:
             raise self.failure.read()
         return self.values
@@ -74,11 +83,20 @@ class Pending(NamedTuple):
         return self.outcome.wait()[self.place]
 
 
+class Job(NamedTuple):
+    call: Call
+    run: Runner
+    inputs: list[Any]
+    outcome: Outcome
+
+
 class OpQueue:
-    def __init__(self, resources: ResourceManager) -> None:
-        self._resources = resources
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._flying: deque[Outcome] = deque()  # of ops left to the pool, in program order
+        self._lock = threading.Lock()
         # SimpleQueue.put is safe inside a finalizer, which Queue.put is not.
-        self._jobs: SimpleQueue[tuple[Call | None, list[Any], Outcome] | None] = SimpleQueue()
+        self._jobs: SimpleQueue[Job | Outcome | None] = SimpleQueue()
         self._room = threading.Semaphore(MAX_QUEUED_OPS)
         self._failures: list[Failure] = []
         self._state_failure: Failure | None = None
@@ -87,13 +105,16 @@ class OpQueue:
         self._thread.start()
         atexit.register(self.close)
 
-    def submit(self, call: Call, inputs: list[Any]) -> list[Pending]:
+    def submit(self, call: Call, run: Runner, inputs: list[Any]) -> list[Pending]:
         """Queue an op whose inputs are values or `Pending`. Waits while the queue is full."""
-        outcome = self._put(call, inputs)
+        outcome = self._reserve()
+        self._jobs.put(Job(call, run, inputs, outcome))
         return [Pending(outcome, place) for place in range(len(call.output_dtypes))]
 
     def sync(self) -> None:
-        self._put(None, []).wait()
+        outcome = self._reserve()
+        self._jobs.put(outcome)
+        outcome.wait()
 
     def close(self, timeout: float | None = None) -> None:
         """Finish the queued ops, and log the errors that nobody read."""
@@ -103,11 +124,9 @@ class OpQueue:
             if not self._thread.is_alive():
                 atexit.unregister(self.close)
 
-    def _put(self, call: Call | None, inputs: list[Any]) -> Outcome:
+    def _reserve(self) -> Outcome:
         _wait_for(lambda seconds: self._room.acquire(timeout=seconds), self._thread)
-        outcome = Outcome(self._thread)
-        self._jobs.put((call, inputs, outcome))
-        return outcome
+        return Outcome(self._thread)
 
     def _serve(self) -> None:
         while self._serve_one():  # in a frame of its own, so that an idle thread holds no arrays
@@ -116,41 +135,78 @@ class OpQueue:
             failure.log_if_unseen()
 
     def _serve_one(self) -> bool:
-        job = self._jobs.get()
-        if job is None:
-            return False
-        call, inputs, outcome = job
-        if call is None:
-            outcome.failure = self._recover()
-        else:
-            outcome.failure = self._run(call, inputs, outcome)
-            if call.signature.is_stateful:
+        try:
+            job = self._jobs.get(timeout=_GLANCE_SECONDS if self._flying else None)
+        except Empty:
+            self._land(wait=False)  # so that an idle queue lets go of their results
+            return True
+        if not isinstance(job, Job):
+            self._land(wait=True)
+            if job is not None:
+                job.failure = self._recover()
+                self._finish(job)
+            return job is not None
+        outcome = job.outcome
+        if job.call.signature.is_stateful:
+            self._land(wait=True)
+            if self._state_failure is None:
+                _run(job)
+                self._keep_failure(outcome)
                 self._note_state_failure(outcome.failure)
-        outcome.done.set()
-        self._room.release()
+            else:
+                self._skipped += 1
+                outcome.failure = self._state_failure
+            self._finish(outcome)
+            return True
+        self._flying.append(outcome)
+        if self._pool.size == 1 or not (self._follows(job) or self._hands_over(job)):
+            self._run_with_followers(job)
+        self._land(wait=False)
         return True
 
-    def _run(self, call: Call, inputs: list[Any], outcome: Outcome) -> Failure | None:
-        if self._state_failure is not None and call.signature.is_stateful:
-            self._skipped += 1
-            return self._state_failure
-        values = []
-        for value in inputs:
-            if type(value) is Pending:
-                if value.outcome.failure is not None:
-                    return value.outcome.failure
-                value = value.outcome.values[value.place]
-            values.append(value)
-        try:
-            outcome.values = call.run(np, values, self._resources)
-        except BaseException as error:
-            failure = Failure(error)
+    def _follows(self, job: Job) -> bool:
+        """If an input is not ready, leave the op to the thread that is making that input."""
+        with self._lock:
+            for value in job.inputs:
+                if type(value) is Pending and not value.outcome.done.is_set():
+                    value.outcome.followers.append(job)
+                    return True
+        return False
+
+    def _hands_over(self, job: Job) -> bool:
+        nbytes = sum(getattr(_value(each), "nbytes", 0) for each in job.inputs)
+        task = partial(self._run_with_followers, job)
+        return nbytes >= WORTH_A_THREAD and self._pool.submit(task)
+
+    def _run_with_followers(self, job: Job) -> None:
+        ready = [job]
+        while ready:
+            job = ready.pop()
+            _run(job)
+            for each in self._finish(job.outcome):
+                if not self._follows(each) and not (ready and self._hands_over(each)):
+                    ready.append(each)
+
+    def _finish(self, outcome: Outcome) -> list[Job]:
+        with self._lock:
+            outcome.done.set()
+            followers, outcome.followers = outcome.followers, []
+        self._room.release()
+        return followers
+
+    def _land(self, *, wait: bool) -> None:
+        """Take note of finished ops in program order, so that the first error is the same one."""
+        while self._flying and (wait or self._flying[0].done.is_set()):
+            outcome = self._flying.popleft()
+            outcome.done.wait()
+            self._keep_failure(outcome)
+
+    def _keep_failure(self, outcome: Outcome) -> None:
+        if outcome.failure is not None and outcome.is_cause:
             if len(self._failures) < _MAX_KEPT_FAILURES:
-                self._failures.append(failure)
+                self._failures.append(outcome.failure)
             else:
-                failure.log_if_unseen()
-            return failure
-        return None
+                outcome.failure.log_if_unseen()
 
     def _note_state_failure(self, failure: Failure | None) -> None:
         """After a lost assignment a read would give a stale number, so it must fail as well."""
@@ -169,6 +225,25 @@ class OpQueue:
         for failure in failures[1:]:
             failure.log_if_unseen()
         return failures[0] if failures else None
+
+
+def _value(value: Any) -> Any:
+    """A settled input's value, or None if it failed."""
+    if type(value) is not Pending:
+        return value
+    return None if value.outcome.failure else value.outcome.values[value.place]
+
+
+def _run(job: Job) -> None:
+    outcome = job.outcome
+    for value in job.inputs:
+        if type(value) is Pending and value.outcome.failure is not None:
+            outcome.failure = value.outcome.failure
+            return
+    try:
+        outcome.values = job.run([_value(each) for each in job.inputs])
+    except BaseException as error:
+        outcome.failure, outcome.is_cause = Failure(error), True
 
 
 def _wait_for(attempt: Callable[[float], bool], thread: threading.Thread) -> None:

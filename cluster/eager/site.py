@@ -1,0 +1,16 @@
+"""What a job tells each host's context about its surroundings."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    host: int = 0
+    hosts: int = 1
+    path_for_writing: Callable[[str], str] = _absolute
