@@ -1,0 +1,127 @@
+"""The arithmetic of convolutions, on checked inputs that are not empty and have channels last.
+
+A filter has shape (*window, channels / groups, outputs), and each group of input channels feeds its
+own run of outputs. A depthwise convolution is the case of one channel to a group.
+"""
+
+from collections.abc import Iterator
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from cluster.core.dtypes import Array, Shape
+from cluster.eager.kernels.windows import Window
+from cluster.eager.table import Namespace
+
+# Patches are copied out a block at a time, so that BLAS reads them from the cache. It repacks the
+# filter for each block, which only pays off over enough rows.
+_BLOCK_BYTES = 1 << 20
+_MIN_BLOCK_ROWS = 512
+
+
+def correlate(xp: Namespace, x: Array, filters: Array, window: Window) -> Any:
+    groups, outputs = x.shape[-1] // filters.shape[-2], filters.shape[-1]
+    shape = (x.shape[0], *window.output, outputs)
+    if _is_depthwise(filters.shape, groups):
+        return _correlate_depthwise(xp, x, filters, window).reshape(shape)
+    patches = window.patches(xp, window.pad(xp, x))
+    weights = _by_group(filters, groups)
+    if xp is not np:
+        return (_rows(xp, patches, window, groups) @ weights).swapaxes(0, 1).reshape(shape)
+    result = np.empty(shape, x.dtype)
+    for block in _blocks(xp, patches, window):
+        rows = _rows(np, patches[block], window, groups)
+        np.matmul(rows, weights, out=_by_group(result[block], groups))
+    return result
+
+
+def input_gradient(xp: Namespace, shape: Shape, filters: Array, grad: Array, window: Window) -> Any:
+    groups = shape[-1] // filters.shape[-2]
+    taps = filters.reshape(-1, filters.shape[-2], groups, filters.shape[-1] // groups)
+    if (mirror := _mirrored(window)) is not None:
+        flipped = taps[::-1].transpose(0, 3, 2, 1).reshape(*window.size, -1, shape[-1])
+        return correlate(xp, grad, flipped, mirror)
+    if filters.shape[-2:] == (1, groups):
+        return window.scatter(xp, (grad * tap.ravel() for tap in taps), shape, grad.dtype)
+    rows, piece_shape = _by_group(grad, groups), (*grad.shape[:-1], shape[-1])
+    pieces = ((rows @ tap.transpose(1, 2, 0)).swapaxes(0, 1).reshape(piece_shape) for tap in taps)
+    return window.scatter(xp, pieces, shape, grad.dtype)
+
+
+def filter_gradient(xp: Namespace, x: Array, shape: Shape, grad: Array, window: Window) -> Any:
+    groups = x.shape[-1] // shape[-2]
+    if _is_depthwise(shape, groups):
+        patches = window.patches(xp, window.pad(xp, _repeat_channels(xp, x, shape[-1])))
+        return xp.einsum("nhwijc,nhwc->ijc", patches, grad).reshape(shape)
+    patches = window.patches(xp, window.pad(xp, x))
+    products = (
+        _rows(xp, patches[block], window, groups).swapaxes(1, 2) @ _by_group(grad[block], groups)
+        for block in _blocks(xp, patches, window)
+    )
+    total = next(products)
+    for each in products:
+        total += each
+    return total.swapaxes(0, 1).reshape(shape)
+
+
+def _is_depthwise(filter_shape: Shape, groups: int) -> bool:
+    return groups > 1 and len(filter_shape) == 4 and filter_shape[-2] == 1
+
+
+def _repeat_channels(xp: Namespace, x: Array, channels: int) -> Any:
+    return x if x.shape[-1] == channels else xp.repeat(x, channels // x.shape[-1], axis=-1)
+
+
+def _correlate_depthwise(xp: Namespace, x: Array, filters: Array, window: Window) -> Any:
+    padded = window.pad(xp, _repeat_channels(xp, x, filters.shape[-1]))
+    if xp is not np:
+        return (window.patches(xp, padded) * filters[:, :, 0]).sum(axis=(3, 4), dtype=x.dtype)
+    patches = window.patches(np, np.ascontiguousarray(padded))
+    if window.strides[1] > 1:
+        return np.einsum("nhwijc,ijc->nhwc", patches, filters[:, :, 0])
+    # A whole row of the image is then one run of memory, which makes einsum's inner loop long.
+    rows = np.moveaxis(patches, 2, 4).reshape(len(x), window.output[0], *window.size, -1)
+    return np.einsum("nhijr,ijr->nhr", rows, np.tile(filters[:, :, 0], window.output[1]))
+
+
+def _by_group(x: Array, groups: int) -> Array:
+    """Shape (groups, everything else, last dimension / groups)."""
+    return x.reshape(-1, groups, x.shape[-1] // groups).swapaxes(0, 1)
+
+
+def _rows(xp: Namespace, patches: Array, window: Window, groups: int) -> Any:
+    """A matrix for each group, with a row for each patch."""
+    width = patches.shape[-1] // groups
+    split = xp.moveaxis(patches.reshape(*patches.shape[:-1], groups, width), -2, 0)
+    rows = split.reshape(groups, -1, prod(window.size) * width)
+    return np.ascontiguousarray(rows) if xp is np else rows  # BLAS refuses rows that overlap
+
+
+def _blocks(xp: Namespace, patches: Array, window: Window) -> Iterator[tuple[Any, ...]]:
+    """Indices that cut the output into contiguous runs of about one block each."""
+    if xp is not np or patches.flags.c_contiguous:  # as for a 1x1 filter: nothing is copied
+        yield ()
+        return
+    row_bytes = prod(window.size) * patches.shape[-1] * patches.itemsize
+    rows = max(_MIN_BLOCK_ROWS, _BLOCK_BYTES // row_bytes)
+    shape = (len(patches), *window.output)
+    axis = next(axis for axis in range(len(shape)) if prod(shape[axis + 1 :]) <= rows)
+    count = -(-prod(shape[axis:]) // rows)
+    step = -(-shape[axis] // count)
+    for outer in np.ndindex(shape[:axis]):
+        for start in range(0, shape[axis], step):
+            yield (*outer, slice(start, start + step))
+
+
+def _mirrored(window: Window) -> Window | None:
+    """The window that carries outputs back to inputs, where a plain convolution can do that."""
+    pads = tuple(
+        ((size - 1) * dilation - before, (size - 1) * dilation - after)
+        for size, dilation, (before, after) in zip(
+            window.size, window.dilations, window.pads, strict=True
+        )
+    )
+    if max(window.strides) > 1 or min(map(min, pads)) < 0:
+        return None
+    return Window(window.output, window.input, window.size, window.strides, window.dilations, pads)

@@ -1,0 +1,193 @@
+"""Max and average pooling, and their gradients."""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from cluster.core.dtypes import Array, Shape
+from cluster.core.errors import UnimplementedError
+from cluster.eager.kernels.nn_inputs import (
+    channels_last,
+    channels_last_order,
+    in_format,
+    narrow,
+    require_rank,
+    require_shape,
+    sizes_in,
+    widen,
+)
+from cluster.eager.kernels.windows import Pads, Window, per_dimension, spatial_pads, window_over
+from cluster.eager.table import Namespace, kernel
+
+
+def _checked(ksize: Shape, strides: Shape, data_format: str) -> tuple[Shape, Shape]:
+    """The window's size and strides, with channels last and without the batch."""
+    ksize = per_dimension("ksize", ksize, data_format)
+    strides = per_dimension("strides", strides, data_format)
+    if (ksize[0], strides[0]) != (1, 1):
+        raise UnimplementedError("cannot pool over the batch: set its 'ksize' and 'strides' to 1")
+    return ksize[1:], strides[1:]
+
+
+def _window(shape: Shape, ksize: Shape, strides: Shape, padding: str, pads: Pads = ()) -> Window:
+    if ksize[-1] != 1:
+        raise UnimplementedError("this op cannot pool over channels: set their 'ksize' to 1")
+    return window_over(shape[1:-1], ksize[:-1], strides[:-1], (1, 1), padding, pads)
+
+
+def _pooled_shape(shape: Shape, window: Window) -> Shape:
+    return (shape[0], *window.output, shape[-1])
+
+
+def _fold(combine: Callable[[Any, Any], Any], padded: Array, window: Window) -> Any:
+    """Combine each window's cells a dimension at a time: height + width passes, not their product."""
+    for dimension, size in enumerate(window.size):
+        before = (slice(None),) * (dimension + 1)
+        taps = [padded[(*before, window.reach(dimension, offset))] for offset in range(size)]
+        padded = reduce(combine, taps)
+    return padded
+
+
+def _cell_counts(window: Window, dtype: np.dtype[Any]) -> Any:
+    """How many of each window's cells are not padding."""
+    return _fold(np.add, window.pad(np, np.ones((1, *window.input, 1), dtype)), window)
+
+
+def _lowest(dtype: np.dtype[Any]) -> Any:
+    return dtype.type(np.iinfo(dtype).min if dtype.kind in "iu" else -np.inf)
+
+
+@kernel("AvgPool")
+def avg_pool(
+    xp: Namespace, x: Array, *, ksize: Shape, strides: Shape, padding: str, data_format: str
+) -> Any:
+    ksize, strides = _checked(ksize, strides, data_format)
+    require_rank(4, value=x)
+    x = channels_last(xp, x, data_format)
+    window = _window(x.shape, ksize, strides, padding)
+    if 0 in (shape := _pooled_shape(x.shape, window)):
+        return in_format(xp, xp.zeros(shape, x.dtype), data_format)
+    total = _fold(xp.add, window.pad(xp, widen(x)), window)
+    return in_format(xp, narrow(total / _cell_counts(window, total.dtype), x.dtype), data_format)
+
+
+@kernel("AvgPoolGrad")
+def avg_pool_grad(
+    xp: Namespace,
+    sizes: Array,
+    grad: Array,
+    *,
+    ksize: Shape,
+    strides: Shape,
+    padding: str,
+    data_format: str,
+) -> Any:
+    ksize, strides = _checked(ksize, strides, data_format)
+    require_rank(4, grad=grad)
+    shape = channels_last_order(sizes_in("orig_input_shape", sizes, 4), data_format)
+    grad = channels_last(xp, grad, data_format)
+    window = _window(shape, ksize, strides, padding)
+    require_shape(_pooled_shape(shape, window), grad=grad)
+    if grad.size == 0:
+        return in_format(xp, xp.zeros(shape, grad.dtype), data_format)
+    share = widen(grad)
+    share = share / _cell_counts(window, share.dtype)
+    total = window.scatter(xp, (share for _ in window.taps()), shape, share.dtype)
+    return in_format(xp, narrow(total, grad.dtype), data_format)
+
+
+@kernel("MaxPool")
+def max_pool(
+    xp: Namespace,
+    x: Array,
+    *,
+    ksize: Shape,
+    strides: Shape,
+    padding: str,
+    explicit_paddings: Shape = (),
+    data_format: str,
+) -> Any:
+    require_rank(4, input=x)
+    x = channels_last(xp, x, data_format)
+    ksize, strides = _checked(ksize, strides, data_format)
+    pads = spatial_pads(padding, explicit_paddings, data_format)
+    if ksize[-1] > 1:
+        return in_format(xp, _max_over_channels(x, ksize, strides), data_format)
+    window = _window(x.shape, ksize, strides, padding, pads)
+    if 0 in (shape := _pooled_shape(x.shape, window)):
+        return in_format(xp, xp.zeros(shape, x.dtype), data_format)
+    wide = widen(x)
+    result = _fold(xp.maximum, window.pad(xp, wide, _lowest(wide.dtype)), window)
+    return in_format(xp, narrow(result, x.dtype), data_format)
+
+
+def _max_over_channels(x: Array, ksize: Shape, strides: Shape) -> Any:
+    channels, size = x.shape[-1], ksize[-1]
+    if ksize[:-1] != (1, 1) or strides[-1] != size or channels % size:
+        raise UnimplementedError(
+            "a window over channels must be 1 high and 1 wide, equal their stride, "
+            f"and divide their number, {channels}"
+        )
+    return x.reshape(*x.shape[:-1], channels // size, size).max(axis=-1)
+
+
+@kernel("MaxPoolGrad")
+def max_pool_grad(
+    xp: Namespace,
+    x: Array,
+    output: Array,
+    grad: Array,
+    *,
+    ksize: Shape,
+    strides: Shape,
+    padding: str,
+    explicit_paddings: Shape = (),
+    data_format: str,
+) -> Any:
+    """Each window's gradient goes to the first of its largest cells."""
+    ksize, strides = _checked(ksize, strides, data_format)
+    pads = spatial_pads(padding, explicit_paddings, data_format)
+    require_rank(4, orig_input=x, orig_output=output, grad=grad)
+    x, output, grad = (channels_last(xp, each, data_format) for each in (x, output, grad))
+    window = _window(x.shape, ksize, strides, padding, pads)
+    require_shape(_pooled_shape(x.shape, window), orig_output=output, grad=grad)
+    if grad.size == 0:
+        return in_format(xp, xp.zeros(x.shape, x.dtype), data_format)
+    winners, grad = _winning_taps(xp, widen(x), window), widen(grad)
+    zero = grad.dtype.type(0)
+    pieces = (xp.where(winners == number, grad, zero) for number, _ in enumerate(window.taps()))
+    total = window.scatter(xp, pieces, x.shape, grad.dtype)
+    return in_format(xp, narrow(total, x.dtype), data_format)
+
+
+def _winning_taps(xp: Namespace, x: Array, window: Window) -> Any:
+    padded = window.pad(xp, x, _lowest(x.dtype))
+    is_input = window.pad(np, np.ones((1, *window.input, 1), bool), False)
+    started = np.zeros((1, *window.output, 1), bool)
+    best = xp.full(_pooled_shape(x.shape, window), _lowest(x.dtype))
+    winners = xp.zeros(best.shape, np.int32)
+    for number, tap in enumerate(window.taps()):
+        wins = (padded[tap] > best) | (is_input[tap] & ~started)
+        best, winners = xp.where(wins, padded[tap], best), xp.where(wins, number, winners)
+        started = started | is_input[tap]
+    return winners
+
+
+def _window_attrs(ksize: Array, strides: Array) -> dict[str, Shape]:
+    return {"ksize": sizes_in("ksize", ksize, 4), "strides": sizes_in("strides", strides, 4)}
+
+
+@kernel("MaxPoolV2")
+def max_pool_v2(
+    xp: Namespace, x: Array, ksize: Array, strides: Array, *, padding: str, data_format: str
+) -> Any:
+    attrs = _window_attrs(ksize, strides)
+    return max_pool(xp, x, **attrs, padding=padding, data_format=data_format)
+
+
+@kernel("MaxPoolGradV2")
+def max_pool_grad_v2(xp: Namespace, *inputs: Array, padding: str, data_format: str) -> Any:
+    attrs = _window_attrs(*inputs[3:])
+    return max_pool_grad(xp, *inputs[:3], **attrs, padding=padding, data_format=data_format)
