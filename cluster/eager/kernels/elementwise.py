@@ -1,11 +1,115 @@
-"""Ops that work element by element, with broadcasting."""
+"""Arithmetic on several tensors, element by element, with broadcasting."""
 
-from cluster.eager.table import add_kernels
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from cluster.core.dtypes import Array
+from cluster.core.errors import InvalidArgumentError, UnimplementedError
+from cluster.eager.kernels.numerics import (
+    divide_toward_zero,
+    in_float32,
+    is_integer,
+    require_same_shape,
+    widen,
+)
+from cluster.eager.table import Namespace, add_kernels, kernel
+
+
+def _check_divisor(xp: Namespace, x: Array, y: Array) -> None:
+    if xp is np and is_integer(y) and x.size and not y.all():
+        raise InvalidArgumentError("integer division by zero")
+
+
+@kernel("Div", "RealDiv")
+def divide(xp: Namespace, x: Array, y: Array) -> Any:
+    if not is_integer(x):
+        return xp.divide(x, y)
+    _check_divisor(xp, x, y)
+    return divide_toward_zero(xp, x, y)
+
+
+@kernel("TruncateDiv")
+def truncate_divide(xp: Namespace, x: Array, y: Array) -> Any:
+    quotient = divide(xp, x, y)
+    return quotient if is_integer(x) else xp.trunc(quotient)
+
+
+@kernel("FloorDiv")
+def floor_divide(xp: Namespace, x: Array, y: Array) -> Any:
+    _check_divisor(xp, x, y)
+    # Unlike NumPy, TensorFlow floors the rounded quotient: 1 // 0.1 is 10.
+    return xp.floor_divide(x, y) if is_integer(x) else xp.floor(xp.divide(x, y))
+
+
+@kernel("Mod", "TruncateMod")
+def truncate_mod(xp: Namespace, x: Array, y: Array) -> Any:
+    _check_divisor(xp, x, y)
+    return xp.fmod(x, y)
+
+
+@kernel("FloorMod")
+@in_float32
+def floor_mod(xp: Namespace, x: Array, y: Array) -> Any:
+    if is_integer(x):
+        _check_divisor(xp, x, y)
+        return xp.remainder(x, y)
+    rest = xp.fmod(x, y)  # a zero keeps the sign of x, where NumPy's remainder takes that of y
+    return xp.where((rest != 0) & ((rest < 0) != (y < 0)), rest + y, rest)
+
+
+@kernel("Pow")
+@in_float32
+def power(xp: Namespace, x: Array, y: Array) -> Any:
+    if xp is np:
+        if is_integer(y) and x.size and (y < 0).any():
+            raise InvalidArgumentError("integers cannot be raised to negative powers")
+        if y.ndim == 0 and y == 2:
+            return np.square(x)
+        if y.ndim == 0 and y == 3 and x.dtype == np.float32:  # as in GELU
+            cube = np.square(x, dtype=np.float64)
+            cube *= x
+            return cube.astype(np.float32)
+    return xp.power(x, y)
+
+
+@kernel("SquaredDifference")
+def squared_difference(xp: Namespace, x: Array, y: Array) -> Any:
+    difference = xp.subtract(x, y)
+    return xp.multiply(difference, xp.conj(difference) if x.dtype.kind == "c" else difference)
+
+
+@kernel("AddN")
+def add_n(xp: Namespace, inputs: list[Array]) -> Any:
+    if not hasattr(inputs[0], "dtype"):
+        raise UnimplementedError("variants cannot be added: add the tensors that they hold")
+    require_same_shape(*inputs)
+    return reduce(xp.add, map(widen, inputs)).astype(inputs[0].dtype, copy=False)
+
+
+@kernel("ClipByValue")
+def clip_by_value(xp: Namespace, x: Array, low: Array, high: Array) -> Any:
+    for bound in (low, high):
+        if bound.ndim and bound.shape != x.shape:
+            raise InvalidArgumentError(f"each bound must be a scalar or have shape {x.shape}")
+    return xp.maximum(xp.minimum(x, high), low)
+
+
+def _zero_where_zero(xp: Namespace, y: Array, result: Array) -> Any:
+    return xp.where(y == 0, xp.zeros((), y.dtype), result)
+
 
 add_kernels(
     {
+        "Add": lambda xp, x, y: xp.add(x, y),
         "AddV2": lambda xp, x, y: xp.add(x, y),
         "Sub": lambda xp, x, y: xp.subtract(x, y),
         "Mul": lambda xp, x, y: xp.multiply(x, y),
+        "Maximum": lambda xp, x, y: xp.maximum(x, y),
+        "Minimum": lambda xp, x, y: xp.minimum(x, y),
+        "Atan2": in_float32(lambda xp, y, x: xp.arctan2(y, x)),
+        "DivNoNan": lambda xp, x, y: _zero_where_zero(xp, y, xp.divide(x, y)),
+        "MulNoNan": lambda xp, x, y: _zero_where_zero(xp, y, xp.multiply(x, y)),
     }
 )

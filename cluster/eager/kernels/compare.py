@@ -1,0 +1,69 @@
+"""Comparisons, logic and selection."""
+
+from typing import Any
+
+import numpy as np
+
+from cluster.core.dtypes import Array
+from cluster.core.errors import InvalidArgumentError
+from cluster.eager.kernels.numerics import require_same_shape
+from cluster.eager.table import Namespace, add_kernels, kernel
+
+add_kernels(
+    {
+        "Greater": lambda xp, x, y: xp.greater(x, y),
+        "GreaterEqual": lambda xp, x, y: xp.greater_equal(x, y),
+        "Less": lambda xp, x, y: xp.less(x, y),
+        "LessEqual": lambda xp, x, y: xp.less_equal(x, y),
+        "LogicalAnd": lambda xp, x, y: xp.logical_and(x, y),
+        "LogicalOr": lambda xp, x, y: xp.logical_or(x, y),
+        "SelectV2": lambda xp, condition, x, y: xp.where(condition, x, y),
+    }
+)
+
+
+def _can_broadcast(x: Array, y: Array) -> bool:
+    pairs = zip(reversed(x.shape), reversed(y.shape), strict=False)
+    return all(a == b or 1 in (a, b) for a, b in pairs)
+
+
+@kernel("Equal")
+def equal(xp: Namespace, x: Array, y: Array, *, incompatible_shape_error: bool) -> Any:
+    return xp.equal(x, y) if incompatible_shape_error or _can_broadcast(x, y) else xp.asarray(False)
+
+
+@kernel("NotEqual")
+def not_equal(xp: Namespace, x: Array, y: Array, *, incompatible_shape_error: bool) -> Any:
+    return xp.logical_not(equal(xp, x, y, incompatible_shape_error=incompatible_shape_error))
+
+
+@kernel("Select")
+def select(xp: Namespace, condition: Array, x: Array, y: Array) -> Any:
+    require_same_shape(x, y)
+    if condition.shape not in ((), x.shape, x.shape[:1]):
+        raise InvalidArgumentError(
+            f"the condition must be a scalar, have shape {x.shape}, or have one entry for each row"
+        )
+    return xp.where(condition.reshape(condition.shape + (1,) * (x.ndim - condition.ndim)), x, y)
+
+
+@kernel("NoOp")
+def no_op(xp: Namespace) -> None:
+    return None
+
+
+@kernel("Assert", host_only=True)
+def assert_true(xp: Namespace, condition: Array, data: list[Any], *, summarize: int) -> None:
+    if condition.ndim:
+        raise InvalidArgumentError(
+            f"the condition must be a scalar, not of shape {condition.shape}"
+        )
+    if not condition:
+        shown = " ".join(f"[{_summary(np.asarray(each), summarize)}]" for each in data)
+        raise InvalidArgumentError(f"assertion failed: {shown}")
+
+
+def _summary(array: Array, limit: int) -> str:
+    items = array.flat[: limit if limit >= 0 else None]
+    words = (x.decode(errors="backslashreplace") if type(x) is bytes else str(x) for x in items)
+    return " ".join(words) + ("..." if len(items) < array.size else "")

@@ -1,0 +1,81 @@
+"""Functions of one tensor, element by element, and the ops that give their gradients."""
+
+from collections.abc import Callable
+from typing import Any
+
+from cluster.core.dtypes import Array
+from cluster.eager.kernels.numerics import in_float32, is_integer, require_same_shape
+from cluster.eager.table import Kernel, Namespace, add_kernels, kernel
+
+_EXACT = {
+    "Abs": "abs",
+    "Ceil": "ceil",
+    "Floor": "floor",
+    "IsFinite": "isfinite",
+    "IsInf": "isinf",
+    "IsNan": "isnan",
+    "LogicalNot": "logical_not",
+    "Neg": "negative",
+    "Rint": "rint",
+    "Sign": "sign",
+    "Square": "square",
+}
+_ROUNDED = {
+    "Acos": "arccos",
+    "Asin": "arcsin",
+    "Atan": "arctan",
+    "Cos": "cos",
+    "Cosh": "cosh",
+    "Exp": "exp",
+    "Expm1": "expm1",
+    "Log": "log",
+    "Log1p": "log1p",
+    "Sin": "sin",
+    "Sinh": "sinh",
+    "Sqrt": "sqrt",
+    "Tan": "tan",
+    "Tanh": "tanh",
+}
+
+
+def _named(function: str) -> Kernel:
+    return lambda xp, x: getattr(xp, function)(x)
+
+
+add_kernels({op: _named(function) for op, function in _EXACT.items()})
+add_kernels({op: in_float32(_named(function)) for op, function in _ROUNDED.items()})
+add_kernels(
+    {
+        "Reciprocal": in_float32(lambda xp, x: xp.reciprocal(x).astype(x.dtype, copy=False)),
+        "Round": lambda xp, x: x if is_integer(x) else xp.rint(x),
+        "Rsqrt": in_float32(lambda xp, x: 1 / xp.sqrt(x)),
+    }
+)
+
+
+@kernel("Sigmoid")
+@in_float32
+def sigmoid(xp: Namespace, x: Array) -> Any:
+    return 1 / (1 + xp.exp(-x))
+
+
+def _gradient(formula: Callable[[Array, Array], Array]) -> Kernel:
+    """A kernel from a formula in the function's output and the gradient that came in."""
+
+    @in_float32
+    def gradient(xp: Namespace, y: Array, dy: Array) -> Any:
+        require_same_shape(y, dy)
+        return formula(xp.conj(y) if y.dtype.kind == "c" else y, dy)
+
+    return gradient
+
+
+add_kernels(
+    {
+        "ReciprocalGrad": _gradient(lambda y, dy: -dy * y * y),
+        "RsqrtGrad": _gradient(lambda y, dy: -0.5 * (dy * y) * (y * y)),
+        "SigmoidGrad": _gradient(lambda y, dy: dy * y * (1 - y)),
+        "SqrtGrad": _gradient(lambda y, dy: 0.5 * dy / y),
+        "TanhGrad": _gradient(lambda y, dy: dy * (1 - y * y)),
+    }
+)
