@@ -1,0 +1,89 @@
+"""Ops that join tensors along an axis, or part them."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+from cluster.core.dtypes import Array, Shape
+from cluster.core.errors import InvalidArgumentError
+from cluster.eager.kernels._indexing import along, read_int, read_ints, resolve_axis
+from cluster.eager.table import Namespace, kernel
+
+
+def _joining_axis(shapes: Sequence[Shape], axis: int) -> int:
+    first = shapes[0]
+    axis = resolve_axis(axis, len(first))
+    before, after = first[:axis], first[axis + 1 :]
+    for shape in shapes:
+        if len(shape) != len(first) or shape[:axis] != before or shape[axis + 1 :] != after:
+            raise InvalidArgumentError(f"{first} and {shape} may differ only in axis {axis}")
+    return axis
+
+
+@kernel("ConcatV2")
+def concat(xp: Namespace, values: list[Array], axis: Array) -> Any:
+    shapes = [value.shape for value in values]
+    return xp.concatenate(values, _joining_axis(shapes, read_int(axis, "axis", or_vector=True)))
+
+
+@kernel("Concat")
+def concat_axis_first(xp: Namespace, concat_dim: Array, values: list[Array]) -> Any:
+    return concat(xp, values, concat_dim)
+
+
+@kernel("ConcatOffset", host_only=True)
+def concat_offset(xp: Namespace, concat_dim: Array, shape: list[Array]) -> Any:
+    shapes = [read_ints(each, "shape") for each in shape]
+    axis = _joining_axis(shapes, read_int(concat_dim, "concat_dim"))
+    offsets = np.zeros((len(shapes), len(shapes[0])), shape[0].dtype)
+    offsets[1:, axis] = np.cumsum([each[axis] for each in shapes[:-1]])
+    return list(offsets)
+
+
+@kernel("Pack")
+def pack(xp: Namespace, values: list[Array], *, axis: int) -> Any:
+    if any(value.shape != values[0].shape for value in values):
+        raise InvalidArgumentError("all inputs must have the same shape")
+    return xp.stack(values, resolve_axis(axis, values[0].ndim + 1))
+
+
+@kernel("Unpack")
+def unpack(xp: Namespace, value: Array, *, num: int, axis: int) -> Any:
+    axis = resolve_axis(axis, value.ndim)
+    if value.shape[axis] != num:
+        raise InvalidArgumentError(f"'num' is {num}, but must be the size of axis {axis}")
+    return [value[along(axis, position)] for position in range(num)]
+
+
+def _parts(value: Array, axis: int, sizes: Sequence[int]) -> list[Array]:
+    bounds = pairwise(accumulate(sizes, initial=0))
+    return [value[along(axis, slice(start, stop))] for start, stop in bounds]
+
+
+@kernel("Split")
+def split(xp: Namespace, split_dim: Array, value: Array, *, num_split: int) -> Any:
+    axis = resolve_axis(read_int(split_dim, "split_dim"), value.ndim)
+    size, rest = divmod(value.shape[axis], num_split)
+    if rest:
+        raise InvalidArgumentError(f"axis {axis} does not divide into {num_split} equal parts")
+    return _parts(value, axis, [size] * num_split)
+
+
+@kernel("SplitV")
+def split_by_sizes(
+    xp: Namespace, value: Array, size_splits: Array, split_dim: Array, *, num_split: int
+) -> Any:
+    if split_dim.size != 1:
+        raise InvalidArgumentError(f"'split_dim' must hold one value, not {split_dim.size}")
+    axis = resolve_axis(split_dim.item(), value.ndim)
+    requested = read_ints(size_splits, "size_splits", num_split)
+    sizes = list(requested)
+    if -1 in sizes:
+        sizes[sizes.index(-1)] = value.shape[axis] - sum(sizes) - 1
+    if min(sizes) < 0 or sum(sizes) != value.shape[axis]:
+        raise InvalidArgumentError(
+            f"the sizes {requested} must add up to that of axis {axis}; only one may be -1"
+        )
+    return _parts(value, axis, sizes)
