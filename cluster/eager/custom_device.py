@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from cluster.core.dtypes import as_dtype
+from cluster.core.dtypes import Shape, as_dtype
 from cluster.core.errors import FailedPreconditionError, UnimplementedError
 from cluster.eager.call import Call
 from cluster.eager.tensor import Tensor
