@@ -9,9 +9,12 @@ import socket
 import subprocess
 import sys
 import textwrap
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+
+from cluster import start
 
 
 @pytest.fixture
@@ -66,3 +69,10 @@ def dead_address():
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         yield f"127.0.0.1:{reserved.getsockname()[1]}"
+
+
+@pytest.fixture
+def thread_job():
+    """Starts jobs whose hosts are threads: the same runtime as on Ray, in milliseconds."""
+    with ExitStack() as jobs:
+        yield lambda **keys: jobs.enter_context(start(keys, in_process=True))

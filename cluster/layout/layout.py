@@ -116,13 +116,6 @@ class Layout:
         steps = zip(shape, self.local_shape(shape), block or (0,) * len(shape), strict=True)
         return tuple((min(i * step, n), min((i + 1) * step, n)) for n, step, i in steps)
 
-    def blocks_touching(self, shape: Shape, box: Box) -> Iterator[Block]:
-        """The blocks that share an element with `box`."""
-        if any(start >= stop for start, stop in box):
-            return iter(())
-        steps = zip(box, self.local_shape(shape), strict=True)
-        return product(*(range(start // step, -(-stop // step)) for (start, stop), step in steps))
-
     def __str__(self) -> str:
         return f"Layout({self.specs} on {self.mesh})"
 

@@ -12,6 +12,7 @@ from cluster.eager import Tensor
 from cluster.layout import Layout
 from cluster.layout.choose import ShardingRules
 from cluster.runtime.checkpoints import Checkpoints
+from cluster.runtime.host_collectives import HostCollectives
 from cluster.runtime.paths import Paths
 from cluster.runtime.restorer import Restorer
 from cluster.runtime.run import MAIN, CurrentRun
@@ -21,7 +22,7 @@ from cluster.spmd import MeshDevice, Variable
 from cluster.spmd.local_parts import from_local_parts
 
 
-class Worker:
+class Worker(HostCollectives):
     """One host's view of the job. Every host calls the collective methods, in the same order."""
 
     def __init__(
@@ -32,11 +33,11 @@ class Worker:
         paths: Paths,
         checkpoints: Checkpoints,
     ) -> None:
-        self.index, self.count = device.host, device.hosts.count
+        super().__init__(device.host, device.hosts.count, current)
         self.topology, self.mesh, self.context = topology, device.mesh, device.context
         self.variables: Mapping[str, Variable] = MappingProxyType(device.variables)
         self.checkpoints = checkpoints
-        self._device, self._current, self._paths = device, current, paths
+        self._device, self._paths = device, paths
 
     def __repr__(self) -> str:
         return f"<Worker {self.index} of {self.count} on {self.mesh}>"
@@ -85,10 +86,6 @@ class Worker:
     def distribute_local(self, part: Any, sharding: Sequence[str | None]) -> Tensor:
         """A mesh tensor from the part of it that this host holds. Collective."""
         return from_local_parts(self._device, part, sharding)
-
-    def barrier(self) -> None:
-        """Wait until every host is here."""
-        self._current.get().channels[MAIN].barrier()
 
     def save(self, prefix: str | os.PathLike[str], state: Any = None) -> SaveReport:
         """Save `state`, or the named variables, and wait until it is durable. Collective."""

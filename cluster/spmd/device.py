@@ -1,21 +1,35 @@
 """The custom device that stands for the whole mesh."""
 
-from collections.abc import Callable, Sequence
+import logging
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from cluster.core import boxes, dtypes
 from cluster.core.boxes import Box
-from cluster.core.dtypes import Array, Shape
+from cluster.core.callers import user_line
+from cluster.core.dtypes import Array, Opaque, Shape
 from cluster.core.errors import InvalidArgumentError
 from cluster.eager import CustomDevice, Op, Tensor
-from cluster.layout import Block, Layout, Mesh
+from cluster.layout import Block, Layout, Mesh, Sharding
 from cluster.layout.hosts import Hosts
+from cluster.spmd.collectives import Collectives
 from cluster.spmd.communicator import Communicator
-from cluster.spmd.relayout import relayout
+from cluster.spmd.rules import RULES
 from cluster.spmd.shards import Shards
+from cluster.spmd.site import Site
 from cluster.spmd.variable import Variable
+
+log = logging.getLogger("podslice")
+# Each host's generator has a state of its own, so one host draws for all.
+_DRAWN_ONCE = {
+    *("Multinomial", "RandomGamma", "RandomPoissonV2", "RandomShuffle", "RandomStandardNormal"),
+    *("RandomUniform", "RandomUniformInt", "TruncatedNormal", "ParameterizedTruncatedNormal"),
+}
 
 
 class MeshDevice(CustomDevice):
@@ -24,23 +38,28 @@ class MeshDevice(CustomDevice):
     def __init__(self, mesh: Mesh, hosts: Hosts, host: int, link: Communicator) -> None:
         super().__init__()
         self.mesh, self.hosts, self.host, self.link = mesh, hosts, host, link
+        self.devices = hosts.devices(host)
+        self.collectives = Collectives(hosts, host, link)
+        self.layout: Callable[[Sharding], Layout] = cache(partial(Layout, mesh))
         self.variables: dict[str, Variable] = {}
+        self._thread = threading.local()
+        self._noted: set[str] = set()
 
     def local_boxes(self, layout: Layout, shape: Shape) -> dict[Block, Box]:
-        held = layout.blocks_on(self.hosts.devices(self.host))
+        held = layout.blocks_on(self.devices)
         return {block: layout.box(shape, block) for block in held}
 
     def hold(self, shards: Shards) -> Tensor:
         for array in shards.blocks.values():
-            array.flags.writeable = False
-        return self.wrap(shards, shape=shards.shape, dtype=shards.dtype)
+            array.setflags(False)
+        return Tensor(self.context, self.name, shards.dtype, shards, self, shards.shape)
 
     def shards_of(self, tensor: Tensor) -> Shards:
         shards: Shards = tensor.payload
         return shards
 
     def holds(self, value: Any) -> bool:
-        return isinstance(value, Tensor) and isinstance(value.payload, Shards)
+        return isinstance(value, Tensor) and value._owner is self
 
     def build(
         self, make: Callable[[tuple[slice, ...]], Any], shape: Shape, dtype: Any, layout: Layout
@@ -58,25 +77,58 @@ class MeshDevice(CustomDevice):
             blocks[block] = np.array(array, order="C")
         return self.hold(Shards(layout, shape, dtype, blocks))
 
+    def whole(self, array: Array) -> Shards:
+        """An array that every host has, as a replicated tensor. Nothing is copied."""
+        rank = array.ndim
+        return Shards(self.layout((None,) * rank), array.shape, array.dtype, {(0,) * rank: array})
+
     def distribute(self, value: Any, sharding: Sequence[str | None]) -> Tensor:
-        """Lay out a mesh tensor anew, or cut this host's blocks from a whole array."""
-        if self.holds(value):
+        """Lay out a tensor anew, or cut this host's blocks from a whole array."""
+        if isinstance(value, Tensor):
             layout = Layout.for_shape(self.mesh, sharding, value.shape)
-            return self.hold(self.relayout(self.shards_of(value), layout))
-        array = value.numpy() if isinstance(value, Tensor) else dtypes.as_array(value)
+            return self._produce(value.shape, layout, lambda: value)
+        array = dtypes.as_array(value)
         layout = Layout.for_shape(self.mesh, sharding, array.shape)
         return self.build(
             lambda at: array[boxes.index(boxes.of_slices(at))], array.shape, array.dtype, layout
         )
 
-    def relayout(self, shards: Shards, layout: Layout) -> Shards:
-        return relayout(shards, layout, self.hosts, self.host, self.link)
-
     def gather(self, shards: Shards) -> Array:
-        [array] = self.relayout(
-            shards, Layout.for_shape(self.mesh, (), shards.shape)
-        ).blocks.values()
+        if not shards.is_whole:
+            shards = self.collectives.relayout(shards, self.layout((None,) * len(shards.shape)))
+        [array] = shards.blocks.values()
         return array
+
+    @property
+    def wanted(self) -> tuple[Shape, Sharding] | None:
+        """The sharding that results of one shape should get. It never changes a value."""
+        return getattr(self._thread, "wanted", None)
+
+    @contextmanager
+    def wanting(self, shape: Shape, sharding: Sharding) -> Iterator[None]:
+        outer, self._thread.wanted = self.wanted, (tuple(shape), sharding)
+        try:
+            yield
+        finally:
+            self._thread.wanted = outer
+
+    def _produce(self, shape: Shape, layout: Any, compute: Callable[[], Tensor]) -> Tensor:
+        sharding = Layout.for_shape(self.mesh, layout.sharding, tuple(shape)).sharding
+        with self.wanting(shape, sharding):
+            tensor = compute()
+            if self.holds(tensor) and tensor.layout.sharding == sharding:
+                return tensor
+            if tensor._owner not in (None, self):
+                tensor = self.context.copy(tensor, self.context.host_cpu)
+            # As an op, so that gradients pass through it.
+            return self.context.execute("Identity", [tensor], None, self.name)[0]
+
+    def note_gather(self, op: str, why: str, shards: Shards) -> None:
+        """Say once for each op that it costs more than its user may expect."""
+        if op not in self._noted:
+            self._noted.add(op)
+            if self.host == 0:
+                log.warning("%s %s, so it gathers %s, at %s", op, why, shards, user_line())
 
     def define(self, name: str, value: Tensor) -> Variable:
         """Make or replace a named variable. References to the one it replaces follow along."""
@@ -93,8 +145,32 @@ class MeshDevice(CustomDevice):
         return self.context.adopt(self.gather(self.shards_of(tensor)), target_name)
 
     def execute(self, op: Op) -> list[Tensor]:
-        """Every host runs the op on whole inputs, so the results are replicated."""
-        cpu = self.context.host_cpu
-        inputs = [self.context.copy(tensor, cpu) for tensor in op.inputs]
-        outputs = self.context.execute(op.name, inputs, op.attrs, cpu)
-        return [self.distribute(output, ()) for output in outputs]
+        if any(isinstance(t, Opaque) for t in (*op.call.input_dtypes, *op.call.output_dtypes)):
+            cpu = self.context.host_cpu  # resources and variants are not sharded
+            inputs = [self.context.copy(tensor, cpu) for tensor in op.inputs]
+            return self.context.execute(op.name, inputs, op.attrs, cpu)
+        operands = [t.payload if t._owner is self else self.whole(t.numpy()) for t in op.inputs]
+        site = Site(self, op, operands)
+        outputs = None
+        rule = RULES.get(op.name)
+        if rule and (self.wanted is not None or not all(each.is_whole for each in operands)):
+            try:
+                outputs = rule(site)
+            except InvalidArgumentError as error:
+                if str(error).startswith(op.name):
+                    raise
+                raise InvalidArgumentError(f"{op.name}: {error}") from None
+        if outputs is None:
+            outputs = self._run_gathered(site, op.name in _DRAWN_ONCE)
+        return [self.hold(shards) for shards in outputs]
+
+    def _run_gathered(self, site: Site, on_first_host: bool) -> list[Shards]:
+        arrays = site.kernel([self.gather(each) for each in site.inputs])
+        if on_first_host:
+            peers = range(1, self.hosts.count)
+            sends, sources = ({}, [0]) if self.host else (dict.fromkeys(peers, arrays), [])
+            arrays = self.link.exchange(f"{site.name}()", sends, sources).get(0, arrays)
+        for shards in site.inputs:
+            if any(parts > 1 for parts in shards.layout.parts):
+                self.note_gather(site.name, "has no sharding rule", shards)
+        return list(map(self.whole, arrays))

@@ -25,6 +25,14 @@ class Shards:
     def box(self, block: Block) -> Box:
         return self.layout.box(self.shape, block)
 
+    @property
+    def is_whole(self) -> bool:
+        return not any(self.layout.sharding)
+
+    def stand_in(self) -> Array:
+        """An array of this shape and dtype that takes no memory, for ops that read only those."""
+        return np.broadcast_to(np.zeros((), self.dtype), self.shape)
+
     def __repr__(self) -> str:
         return f"{dtypes.name_of(self.dtype)}{list(self.shape)} sharded {self.layout.sharding}"
 

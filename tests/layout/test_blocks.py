@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from cluster import Layout, Mesh, errors
 from cluster.core import boxes
 from cluster.layout import choose
-from cluster.layout.hosts import Hosts, plan_relayout
+from cluster.layout.hosts import Hosts
+from cluster.layout.moves import Cuts, plan_moves
 
 
 @pytest.mark.parametrize(
@@ -32,7 +33,8 @@ def test_a_relayout_fills_every_new_block_exactly_once(data):
     shape = tuple(data.draw(st.lists(st.integers(0, 5), max_size=3)))
     shardings = st.permutations([*mesh.axes, None, None, None])
     old, new = (Layout(mesh, data.draw(shardings)[: len(shape)]) for _ in range(2))
-    plans = [plan_relayout(shape, old, new, hosts, host) for host in range(count)]
+    cuts = Cuts.of(old, shape), Cuts.of(new, shape)
+    plans = [plan_moves(*cuts, hosts, host) for host in range(count)]
     for host, plan in enumerate(plans):
         assert plan.is_local == (not any(other.sends for other in plans))
         filled, wanted = np.zeros(shape, int), np.zeros(shape, int)

@@ -1,0 +1,92 @@
+"""Ops that work element by element."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from cluster.core.dtypes import Shape
+from cluster.core.errors import InvalidArgumentError
+from cluster.layout.labels import Labels
+from cluster.spmd.rules.table import dims, rule
+from cluster.spmd.shards import Shards
+from cluster.spmd.site import Site
+
+
+def broadcast_labels(shapes: Sequence[Shape]) -> tuple[list[Labels], Labels]:
+    """Labels for each shape and for their broadcast: negative, counted from the right."""
+    try:
+        result = np.broadcast_shapes(*shapes)
+    except ValueError:
+        listed = ", ".join(map(str, shapes))
+        raise InvalidArgumentError(f"the shapes {listed} do not broadcast") from None
+    labelled = [
+        tuple(dim if shape[dim] == result[dim] else None for dim in range(-len(shape), 0))
+        for shape in shapes
+    ]
+    return labelled, tuple(range(-len(result), 0))
+
+
+def _aligned(site: Site) -> list[Shards] | None:
+    """The usual case, which needs no plan: tensors of one shape and layout, and scalars."""
+    lead = max(site.inputs, key=lambda shards: len(shards.shape))
+    shape, sharding = lead.shape, lead.layout.sharding
+    if lead.is_whole or any(
+        each.shape and (each.shape != shape or each.layout.sharding != sharding)
+        for each in site.inputs
+    ):
+        return None
+    calls = [[each.blocks[at if each.shape else ()] for each in site.inputs] for at in lead.blocks]
+    work = next(iter(lead.blocks.values())).nbytes * len(site.inputs)
+    results = site.device.context.map_blocks(site.kernel, calls, work)
+    blocks = {at: made[0] for at, made in zip(lead.blocks, results, strict=True)}
+    return [Shards(lead.layout, shape, results[0][0].dtype, blocks)]
+
+
+@rule("""
+    Abs Acos Asin Atan Cast Ceil CheckNumerics Cos Cosh Elu Erf Erfc Exp Expm1 Floor IsFinite IsInf
+    IsNan LeakyRelu Log Log1p LogicalNot Neg OnesLike Reciprocal Relu Relu6 Rint Round Rsqrt Selu
+    Sigmoid Sign Sin Sinh Snapshot Softplus Softsign Sqrt Square StaticRegexFullMatch StopGradient
+    Tan Tanh ZerosLike
+    Add AddV2 Atan2 Div DivNoNan Equal FloorDiv FloorMod Greater GreaterEqual Less LessEqual
+    LogicalAnd LogicalOr Maximum Minimum Mod Mul MulNoNan NotEqual Pow RealDiv SelectV2
+    SquaredDifference Sub TruncateDiv TruncateMod
+""")
+def broadcasting(site: Site) -> list[Shards] | None:
+    if not site.attrs.get("incompatible_shape_error", True):
+        return None
+    if (aligned := _aligned(site)) is not None:
+        return aligned
+    inputs, output = broadcast_labels([each.shape for each in site.inputs])
+    return site.blockwise(inputs, [output])
+
+
+@rule("""
+    AddN ClipByValue EluGrad LeakyReluGrad ReciprocalGrad Relu6Grad ReluGrad RsqrtGrad SeluGrad
+    SigmoidGrad SoftplusGrad SqrtGrad StringJoin TanhGrad
+""")
+def of_one_shape(site: Site) -> list[Shards] | None:
+    if len({each.shape for each in site.inputs} - {()}) > 1:
+        return None
+    labels = [dims(each) for each in site.inputs]
+    return _aligned(site) or site.blockwise(labels, [max(labels, key=len)])
+
+
+@rule("Identity IdentityN")
+def identity(site: Site) -> list[Shards]:
+    return [site.relayout(x, site.wanted(x.shape) or x.layout.sharding) for x in site.inputs]
+
+
+def _channel(site: Site) -> int:
+    rank = len(site.inputs[0].shape)
+    return site.axis(1 if site.attrs["data_format"] == "NCHW" else -1, rank)
+
+
+@rule("BiasAdd")
+def bias_add(site: Site) -> list[Shards]:
+    labels = dims(site.inputs[0])
+    return site.blockwise([labels, (_channel(site),)], [labels])
+
+
+@rule("BiasAddGrad")
+def bias_add_grad(site: Site) -> list[Shards]:
+    return site.blockwise([dims(site.inputs[0])], [(_channel(site),)])
