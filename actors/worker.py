@@ -14,6 +14,7 @@ from actors.code import Code, Installer
 from actors.hosts import RayHosts
 from cluster.config import JobConfig
 from cluster.core.errors import InvalidArgumentError
+from cluster.eager.threads import Threads
 from cluster.runtime.failure import Failure
 from cluster.runtime.host import Host
 from cluster.runtime.paths import Paths
@@ -41,12 +42,19 @@ class WorkerActor:
         self._installer = Installer(str(Path(output_stem).parent.parent))
 
     def join(
-        self, system: str, config: JobConfig, index: int, paths: Paths, workers: Sequence[Any]
-    ) -> None:
+        self,
+        system: str,
+        config: JobConfig,
+        index: int,
+        paths: Paths,
+        workers: Sequence[Any],
+        neighbours: int,
+    ) -> Threads:
         global serving
         serving = system
-        self._host = Host(config, index, paths, RayTransport(workers))
+        self._host = Host(config, index, paths, RayTransport(workers), neighbours)
         self._started = False
+        return self._host.threads
 
     @ray.method(num_returns=2)
     def run(self, number: int, code: Code, work: list[Any]) -> tuple[Any, Any]:

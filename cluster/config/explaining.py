@@ -68,6 +68,10 @@ def _reason(finding: ErrorDetails, path: KeyPath) -> str:
     match finding["type"]:
         case "value_error":
             return str(context["error"])
+        case "extra_forbidden" | "missing" | "dict_type" if (
+            path[0] == "custom_devices" and len(path) > 2
+        ):
+            return "write a device with arguments as {device: devices.py:Logger, args: {level: 2}}"
         case "extra_forbidden":
             return _unknown_key(path)
         case "missing":

@@ -72,7 +72,11 @@ def _open(source: object) -> tuple[Document, Path]:
 def _missing_files(document: Document, folder: Path) -> Iterator[Problem]:
     references: dict[KeyPath, object] = {("program",): document.data.get("program")}
     if isinstance(devices := document.data.get("custom_devices"), Mapping):
-        references |= {("custom_devices", name): text for name, text in devices.items()}
+        for name, entry in devices.items():
+            if isinstance(entry, Mapping):
+                references["custom_devices", name, "device"] = entry.get("device")
+            elif isinstance(entry, str):
+                references["custom_devices", name] = entry
     for path, text in references.items():
         try:
             reference = Reference.parse(str(text))

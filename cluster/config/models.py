@@ -7,7 +7,16 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationInfo, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    TypeAdapter,
+    ValidationInfo,
+    field_validator,
+)
 
 from cluster.config import values
 from cluster.core.errors import InvalidArgumentError
@@ -15,6 +24,8 @@ from cluster.core.topology import Topology, parse_slice
 
 _SIZE_KEYS = ("slice", "hosts", "devices_per_host")
 _DEFAULT_CPU_STEPS = 100
+_MAX_THREADS = 1024
+_CODE: TypeAdapter[str] = TypeAdapter(values.Code)
 
 
 class Section(BaseModel):
@@ -33,9 +44,25 @@ class ContextConfig(Section):
     cpus: values.Positive = 1
     placement: Literal["silent", "warn", "explicit", "silent_for_int32"] = "silent"
     asynchronous: values.Switch = False
-    intra_op_threads: values.Count = 0
-    inter_op_threads: values.Count = 0
+    intra_op_threads: Annotated[values.Count, Field(le=_MAX_THREADS)] = 0
+    inter_op_threads: Annotated[values.Count, Field(le=_MAX_THREADS)] = 0
     fallback: Literal["tf"] | None = None
+
+
+class DeviceConfig(Section):
+    """A custom device, made by `device(**args)`. With no arguments, the text alone will do."""
+
+    device: values.Code
+    args: dict[str, Any] = {}
+
+    def __str__(self) -> str:
+        return self.device
+
+
+def _device(value: object) -> object:
+    """Checks only the form that was written, where a union would report on both."""
+    is_long = isinstance(value, Mapping | DeviceConfig)
+    return DeviceConfig.model_validate(value) if is_long else _CODE.validate_python(value)
 
 
 class JobConfig(Section):
@@ -59,7 +86,9 @@ class JobConfig(Section):
     runtime_env: dict[str, Any] = {}
     resources: dict[values.ResourceName, values.Amount] | None = None
     context: ContextConfig = ContextConfig()
-    custom_devices: dict[values.DeviceType, values.Code] = {}
+    custom_devices: dict[
+        values.DeviceType, Annotated[str | DeviceConfig, BeforeValidator(_device)]
+    ] = {}
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
 
@@ -84,6 +113,14 @@ class JobConfig(Section):
     def mesh_axes(self) -> dict[str, int]:
         """`mesh`, with -1 resolved."""
         return _fit(self.mesh, self.topology)
+
+    @property
+    def device_configs(self) -> dict[str, DeviceConfig]:
+        """`custom_devices`, each in the long form."""
+        return {
+            kind: DeviceConfig(device=entry) if isinstance(entry, str) else entry
+            for kind, entry in self.custom_devices.items()
+        }
 
     @property
     def job_name(self) -> str:

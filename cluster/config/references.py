@@ -22,7 +22,9 @@ class Reference:
     attribute: str
 
     @classmethod
-    def parse(cls, text: str) -> "Reference":
+    def parse(cls, written: object) -> "Reference":
+        """From the text, or from an entry of `custom_devices` in either form."""
+        text = str(written)
         source, _, attribute = text.rpartition(":")
         reference = cls(source.strip(), attribute.strip())
         if _is_dotted(reference.attribute) and (reference.is_file or _is_dotted(reference.source)):

@@ -13,6 +13,7 @@ from cluster.eager.attrs import REQUIRED
 from cluster.eager.call import Call
 from cluster.eager.signature import Arg, Signature, signature_of
 from cluster.eager.tensor import Tensor
+from cluster.eager.user_ops import UserRow
 from cluster.eager.values import natural_dtype, own_array, python_types
 
 Attrs: TypeAlias = Mapping[str, Any]
@@ -24,14 +25,18 @@ _SELF_KEYED = frozenset({str, bytes, int, type, Opaque, type(None)})
 
 
 def bind(
-    name: str, inputs: Sequence[Any], attrs: Attrs | None, adopt: Callable[[Array], Tensor]
+    name: str,
+    inputs: Sequence[Any],
+    attrs: Attrs | None,
+    adopt: Callable[[Array], Tensor],
+    row: UserRow | None = None,
 ) -> tuple[Call, list[Tensor]]:
     """The call and its flat inputs. `adopt` makes tensors of the inputs that are not yet."""
-    donors = _dtype_donors(name, *map(type, inputs))
+    donors = None if row else _dtype_donors(name, *map(type, inputs))
     sizes = None
     try:
         if donors is None:
-            signature = signature_of(name)
+            signature = row.signature if row else signature_of(name)
             sizes, flat = _flatten(signature, inputs, attrs or {})
             tensors = _as_tensors(signature, sizes, flat, attrs or {}, adopt)
         else:
@@ -40,24 +45,29 @@ def bind(
                 tensors[scalar] = adopt(own_array(inputs[scalar], inputs[donor].dtype))
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"{name}: {error}") from None
-    return call_for(name, [tensor.dtype for tensor in tensors], attrs, sizes), tensors
+    return call_for(name, [tensor.dtype for tensor in tensors], attrs, sizes, row), tensors
 
 
 def call_for(
-    name: str, dtypes: Sequence[DType], attrs: Attrs | None, sizes: Sizes | None = None
+    name: str,
+    dtypes: Sequence[DType],
+    attrs: Attrs | None,
+    sizes: Sizes | None = None,
+    row: UserRow | None = None,
 ) -> Call:
     """The call for flat inputs of these dtypes. A repeat costs one dictionary look-up."""
     try:
         key = (name, sizes, _attrs_key(attrs) if attrs else None, *dtypes)
     except (TypeError, RecursionError):
-        return _infer(name, dtypes, attrs or {}, sizes)
-    call = _CALLS.get(key)
+        return _infer(name, dtypes, attrs or {}, sizes, row)
+    calls = _CALLS if row is None else row.calls
+    call = calls.get(key)
     if call is None:
-        call = _infer(name, dtypes, attrs or {}, sizes)
-        if len(_CALLS) >= _MAX_CACHED_CALLS:
-            _CALLS.clear()
+        call = _infer(name, dtypes, attrs or {}, sizes, row)
+        if len(calls) >= _MAX_CACHED_CALLS:
+            calls.clear()
         if not any(isinstance(value, np.ndarray) for value in call.attrs.values()):
-            _CALLS[key] = call
+            calls[key] = call
     return call
 
 
@@ -98,8 +108,10 @@ def _value_key(value: Any) -> Any:
     raise TypeError("it may be large or change, so it is not cached")
 
 
-def _infer(name: str, dtypes: Sequence[DType], attrs: Attrs, sizes: Sizes | None) -> Call:
-    signature = signature_of(name)
+def _infer(
+    name: str, dtypes: Sequence[DType], attrs: Attrs, sizes: Sizes | None, row: UserRow | None
+) -> Call:
+    signature = row.signature if row else signature_of(name)
     inferred: dict[str, Any] = {}
     rest = iter(dtypes)
     try:
@@ -114,7 +126,7 @@ def _infer(name: str, dtypes: Sequence[DType], attrs: Attrs, sizes: Sizes | None
             inferred.setdefault(arg.type_list_attr, group)
         if arg.type_attr and group:
             inferred.setdefault(arg.type_attr, group[0])
-    call = Call(name, {**inferred, **attrs})
+    call = Call(name, {**inferred, **attrs}, row)
     for arg, group in zip(signature.inputs, groups, strict=True):
         _check_input(name, arg, group, arg.dtypes(call.attrs))
     return call

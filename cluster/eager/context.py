@@ -17,7 +17,7 @@ from cluster.core.errors import (
 from cluster.eager.binding import bind, call_for
 from cluster.eager.call import Call, Runner
 from cluster.eager.custom_device import CustomDevice, Op
-from cluster.eager.handlers import Handlers
+from cluster.eager.handlers import Handler, Handlers
 from cluster.eager.op_queue import OpQueue
 from cluster.eager.placement import POLICIES, Devices, check_implicit_copy
 from cluster.eager.pool import WORTH_A_THREAD, Pool
@@ -26,7 +26,9 @@ from cluster.eager.resources import ResourceManager
 from cluster.eager.site import Site
 from cluster.eager.tensor import Tensor
 from cluster.eager.threads import BLAS, Threads
+from cluster.eager.user_ops import UserRow, signature_for
 from cluster.eager.values import own_array
+from cluster.eager.watcher import Watching
 
 # The collector may interrupt a thread that holds a lock the queue needs, so it cannot wait long.
 _COLLECTION_WAIT_SECONDS = 1.0
@@ -59,6 +61,8 @@ class Context:
         self.host_cpu = next(iter(self._devices.physical))
         self.resources = ResourceManager()
         self.recorder: Recorder | None = None
+        self._watching: Watching | None = None
+        self._rows: dict[str, UserRow] = {}
         self._site = _site or Site(task)
         threads = Threads.choose(
             intra_op_threads, inter_op_threads, width=cpus if asynchronous else 1
@@ -89,6 +93,11 @@ class Context:
     def inter_op_threads(self) -> int:
         return self._inter.size
 
+    @property
+    def handlers(self) -> list[str]:
+        """The names of the op handlers, in the order in which they are tried."""
+        return self._handlers.names
+
     def tensor(
         self, value: Any, dtype: Any = None, device: str | DeviceName | None = None
     ) -> Tensor:
@@ -118,6 +127,8 @@ class Context:
         """Run one of TensorFlow's ops, and give its outputs as a flat list."""
         if self.recorder is not None and self.recorder.is_listening():
             return self.recorder.execute(name, inputs, attrs, device)
+        if self._watching is not None and self._watching.is_listening():
+            return self._watching.execute(name, inputs, attrs, device)
         if self._closed:
             raise FailedPreconditionError(f"cannot run {name}: the context is closed")
         if type(inputs) is not list and not isinstance(inputs, tuple | list):
@@ -135,10 +146,10 @@ class Context:
             dtypes.append(tensor.dtype)
             values.append(tensor._value)
         else:
-            if target in self._devices.physical:
+            if target in self._devices.physical and name not in self._rows:
                 return self._launch(call_for(name, dtypes, attrs), values, target)
 
-        call, tensors = bind(name, inputs, attrs, self._on_host)
+        call, tensors = self.bind(name, inputs, attrs)
         for tensor in tensors:
             self._check_own(tensor)
         custom = self._devices.custom_for(name, tensors, requested)
@@ -166,6 +177,39 @@ class Context:
             return tensor
         return Tensor(self, target, tensor.dtype, tensor._value)  # CPUs share their memory
 
+    def add_handler(self, handler: Handler) -> None:
+        """Try `handler(name, attrs)` before all others. It gives a function of arrays, or None."""
+        _check_callable("a handler", handler)
+        self._handlers.add(getattr(handler, "__name__", type(handler).__name__), handler)
+
+    def add_op(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        *,
+        inputs: int | Sequence[Any] | None = None,
+        outputs: int | Sequence[Any] | None = None,
+        attrs: Mapping[str, Any] | None = None,
+        gradient: Callable[..., Any] | None = None,
+        stateful: bool = False,
+    ) -> None:
+        """Run the op `name` with `function(*arrays, **attrs)`. A new op needs `inputs`."""
+        signature = signature_for(name, inputs, outputs, attrs, stateful)
+        _check_callable(f"the kernel of {name}", function)
+        if gradient is not None:
+            _check_callable(f"the gradient of {name}", gradient)
+        self._handlers.add_op(signature, function)
+        if inputs is None and gradient is None:
+            self._rows.pop(name, None)
+        else:
+            self._rows[name] = UserRow(signature, gradient)
+
+    def bind(
+        self, name: str, inputs: Sequence[Any], attrs: Mapping[str, Any] | None
+    ) -> tuple[Call, list[Tensor]]:
+        """Internal: an op's call and its flat inputs, for the user's own ops too."""
+        return bind(name, inputs, attrs, self._on_host, self._rows.get(name))
+
     def runner(self, call: Call) -> Runner:
         """Internal: a function from flat arrays to flat arrays, by the first handler to take it."""
         return self._handlers.runners.get(call) or self._handlers.find(call)
@@ -189,6 +233,8 @@ class Context:
         if self._queue is not None:
             self._queue.close()
         self.resources.clear()
+        for device in self._devices.custom.values():
+            device._detach()
         self._intra.close()
         self._inter.close()
         if self._release_blas is not None:
@@ -206,6 +252,11 @@ class Context:
                 "make a new one for each name and context"
             )
         device.name, device.context = self._devices.register(name, device), self
+        try:
+            device._attach()
+        except BaseException:
+            del self._devices.custom[device.name], device.name, device.context
+            raise
 
     def find_custom_device(self, name: str | DeviceName) -> CustomDevice | None:
         full = self._devices.find_custom(name)
@@ -213,6 +264,9 @@ class Context:
 
     def clear_custom_devices(self) -> None:
         """Forget every custom device. Their tensors can still be copied out, but not used."""
+        for device in self._devices.custom.values():
+            device._detach()
+        self._watching = None
         self._devices.clear_custom()
 
     def __reduce__(self) -> NoReturn:
@@ -275,3 +329,8 @@ class Context:
                 "tensors of its own context, made by self.wrap or self.context"
             )
         return tensor
+
+
+def _check_callable(what: str, function: Any) -> None:
+    if not callable(function):
+        raise InvalidArgumentError(f"{what} must be a function, not {reprlib.repr(function)}")

@@ -60,6 +60,12 @@ class CustomDevice:
         """Run an op, and give its flat outputs. The inputs come uncopied, wherever they lie."""
         raise self._lacks("execute")
 
+    def _attach(self) -> None:
+        """The context has registered this device."""
+
+    def _detach(self) -> None:
+        """The context closes, or forgets this device."""
+
     def _lacks(self, method: str) -> UnimplementedError:
         return UnimplementedError(f"custom device {type(self).__name__} must define {method}")
 

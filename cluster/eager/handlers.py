@@ -1,5 +1,6 @@
 """The op handlers of a context, tried in order: the user's, native kernels, then TensorFlow."""
 
+import inspect
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -13,6 +14,8 @@ from cluster.eager import splitting
 from cluster.eager.call import Call, Runner
 from cluster.eager.pool import Pool
 from cluster.eager.resources import ResourceManager
+from cluster.eager.signature import Signature
+from cluster.eager.user_ops import own_attrs
 
 Handler: TypeAlias = Callable[[str, Mapping[str, Any]], Callable[..., Any] | None]
 _MAX_CACHED_RUNNERS = 4096
@@ -39,6 +42,16 @@ class Handlers:
         self._chain = [(name, partial(_users, name, handler)), *self._chain]
         self.runners = {}
 
+    def add_op(self, signature: Signature, function: Callable[..., Any]) -> None:
+        """A handler for one op, in place of any earlier one."""
+
+        def handler(name: str, attrs: Mapping[str, Any]) -> Callable[..., Any] | None:
+            return with_attrs(function, signature, attrs) if name == signature.name else None
+
+        label = f"op {signature.name}"
+        self._chain = [each for each in self._chain if each[0] != label]
+        self.add(label, handler)
+
     def find(self, call: Call) -> Runner:
         runners = self.runners
         for _, handler in self._chain:
@@ -51,6 +64,22 @@ class Handlers:
             'Context(fallback="tf"), or `context: {fallback: tf}` in the launch file; '
             "or give it a kernel with Context.add_op"
         )
+
+
+def with_attrs(
+    function: Callable[..., Any], signature: Signature, attrs: Mapping[str, Any]
+) -> Callable[..., Any]:
+    """`function`, given the attributes that it has parameters for."""
+    own = own_attrs(signature, attrs)
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:  # written in C
+        return function
+    if isinstance(function, np.ufunc):
+        return function
+    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        return partial(function, **own)
+    return partial(function, **{name: attrs[name] for name in attrs if name in parameters})
 
 
 def _native(resources: ResourceManager, intra: Pool, call: Call) -> Runner | None:

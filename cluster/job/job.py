@@ -132,11 +132,12 @@ def start(
     gang: Gang
     if in_process:
         _refuse_without_ray(config, address)
-        gang = ThreadGang(config, paths)
+        gang = local = ThreadGang(config, paths)
+        threads = {host.threads for host in local.hosts}
     else:
         from cluster.job.launch import launch
 
-        gang = launch(config, paths, address)
+        gang, threads = launch(config, paths, address)
     try:
         job = Job(config, gang, paths)
     except BaseException:
@@ -148,20 +149,18 @@ def start(
     if config.slice:
         where = f"the virtual slice {config.slice} ({describe(job.topology)})"
     log.info("%s is up on %s, with the mesh %s", config.name, where, axes)
+    log.info("each host has %s", ", or ".join(sorted(map(str, threads))))
     return job
 
 
 def _refuse_unimplemented(config: JobConfig) -> None:
-    checkpoints, context = config.checkpoints, config.context
+    checkpoints = config.checkpoints
     asked = {
         "backend": config.backend != "numpy",
         "platform": config.platform != "cpu",
         "restarts": config.restarts,
         "checkpoints.keep": checkpoints and checkpoints.keep,
         "checkpoints.keep_every": checkpoints and checkpoints.keep_every,
-        "context.fallback": context.fallback,
-        "context.intra_op_threads": context.intra_op_threads,
-        "context.inter_op_threads": context.inter_op_threads,
     }
     if keys := [key for key, value in asked.items() if value]:
         raise UnimplementedError(

@@ -3,6 +3,7 @@
 import logging
 import time
 import uuid
+from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from actors.hosts import as_finished
 from cluster.config import JobConfig
 from cluster.core import wording
 from cluster.core.errors import DeadlineExceededError, InvalidArgumentError, UnavailableError
+from cluster.eager.threads import Threads
 from cluster.job.connection import connect
 from cluster.job.output import Relay
 from cluster.job.placement import wait_for_bundles
@@ -32,7 +34,8 @@ _Worker: Any = ray.remote(concurrency_groups=worker.GROUPS)(worker.WorkerActor) 
 _System: Any = ray.remote(concurrency_groups=system.GROUPS)(system.SystemActor)  # type: ignore[call-overload]
 
 
-def launch(config: JobConfig, paths: Paths, address: str | None) -> OwnedGang:
+def launch(config: JobConfig, paths: Paths, address: str | None) -> tuple[OwnedGang, set[Threads]]:
+    """The hosts, and the sizes that their thread pools have."""
     run_id = uuid.uuid4().hex[:12]
     name = f"{config.job_name}-{run_id}"
     with ExitStack() as cleanup:
@@ -60,15 +63,19 @@ def launch(config: JobConfig, paths: Paths, address: str | None) -> OwnedGang:
         cleanup.callback(ray.kill, singleton)
 
         shared_config, peers = ray.put(config), ray.put(workers)
+        # One machine may run several of Ray's nodes.
+        machines = [(node["NodeManagerHostname"], node["NodeManagerAddress"]) for node in nodes]
+        crowd = Counter(machines)
         joining = {
-            actor.join.remote(name, shared_config, host, paths, peers): host
+            actor.join.remote(name, shared_config, host, paths, peers, crowd[machines[host]]): host
             for host, actor in enumerate(workers)
         }
-        _wait_for_workers(joining, config.init_timeout, deadline)
+        threads = _wait_for_workers(joining, config.init_timeout, deadline)
         node_ids = [node["NodeID"] for node in nodes]
         relay = Relay(workers, stems, node_ids)
         cleanup.callback(relay.close)
-        return OwnedGang(name, config, node_ids, singleton, workers, relay, cleanup.pop_all())
+        gang = OwnedGang(name, config, node_ids, singleton, workers, relay, cleanup.pop_all())
+        return gang, threads
 
 
 def _start_worker(config: JobConfig, group: Any, host: int, output_stem: str) -> Any:
@@ -91,17 +98,18 @@ def _start_worker(config: JobConfig, group: Any, host: int, output_stem: str) ->
         ) from None
 
 
-def _wait_for_workers(joining: dict[Any, int], timeout: float, deadline: float) -> None:
+def _wait_for_workers(joining: dict[Any, int], timeout: float, deadline: float) -> set[Threads]:
+    threads = set()
     while True:
         patience = min(_NOTICE_SECONDS, deadline - time.monotonic())
         for host, ready in as_finished(dict(joining), patience):
             del joining[ready]
             try:
-                ray.get(ready)
+                threads.add(ray.get(ready))
             except RayError as error:
                 raise UnavailableError(f"host {host} could not start: {error}") from None
         if not joining:
-            return
+            return threads
         hosts = wording.numbered("host", joining.values())
         if time.monotonic() >= deadline:
             raise DeadlineExceededError(

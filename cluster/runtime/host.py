@@ -1,6 +1,9 @@
 """Everything that one host does for a job. A worker actor, or a thread, only calls into this."""
 
+import copy
+import inspect
 import pickle
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -9,9 +12,12 @@ from typing import Any
 
 from cluster.backends.virtual import VirtualChips
 from cluster.config import JobConfig
+from cluster.config.models import DeviceConfig
 from cluster.config.references import load_reference
 from cluster.core.errors import Error, InvalidArgumentError
 from cluster.eager import Context, CustomDevice
+from cluster.eager.site import Site
+from cluster.eager.threads import Threads
 from cluster.layout import Mesh
 from cluster.layout.hosts import Hosts
 from cluster.runtime.channel import Call, Channel
@@ -39,13 +45,27 @@ def job_mesh(config: JobConfig, host: int | None = None) -> Mesh:
     return Mesh(config.mesh_axes, name=config.job_name, local_ids=local, local_devices=names)
 
 
+def job_threads(config: JobConfig, neighbours: int) -> Threads:
+    """The threads of a host in this process, as one of `neighbours` on its machine."""
+    options = config.context
+    intra = options.intra_op_threads
+    asked = {**config.runtime_env.get("env_vars", {}), **config.env}.get("OMP_NUM_THREADS", "")
+    if not intra and re.fullmatch("[0-9]{1,3}", asked):
+        intra = int(asked)
+    width = max(config.local_device_count, options.cpus if options.asynchronous else 1)
+    return Threads.choose(intra, options.inter_op_threads, hosts=neighbours, width=width)
+
+
 class Host(VirtualChips):
     """`run` has a thread to itself; every other method may be called while it is busy."""
 
-    def __init__(self, config: JobConfig, index: int, paths: Paths, peers: Transport) -> None:
+    def __init__(
+        self, config: JobConfig, index: int, paths: Paths, peers: Transport, neighbours: int = 0
+    ) -> None:
         chips = config.local_device_count // config.topology.mesh_shape[3]
         super().__init__(config.job_name, index, chips)
         self.config, self.index = config, index
+        self.threads = job_threads(config, neighbours or config.host_count)
         self.code_folder = config.folder  # elsewhere on a node that got the code shipped
         self._paths, self._peers = paths, peers
         self._hosts = Hosts(config.host_count, config.local_device_count)
@@ -112,22 +132,39 @@ class Host(VirtualChips):
             options.cpus,
             options.placement,
             options.asynchronous,
+            intra_op_threads=self.threads.intra,
+            inter_op_threads=self.threads.inter,
+            fallback=options.fallback,
             job=config.job_name,
             task=self.index,
+            _site=Site(self.index, config.host_count, self._path_for_writing),
         )
         prefix = context.host_cpu.removesuffix("CPU:0")
         device = MeshDevice(job_mesh(config, self.index), self._hosts, self.index, self._current)
         context.register_custom_device(f"{prefix}MESH:0", device)
-        for kind, reference in config.custom_devices.items():
-            context.register_custom_device(f"{prefix}{kind}:0", self._custom_device(reference))
+        for kind, entry in config.device_configs.items():
+            context.register_custom_device(f"{prefix}{kind}:0", self._custom_device(entry))
         kept = config.checkpoints
         directory = self._paths.for_writing(kept.directory) if kept else None
         checkpoints = Checkpoints(directory, device, self._current)
         return Worker(self.topology, device, self._current, self._paths, checkpoints)
 
-    def _custom_device(self, reference: str) -> CustomDevice:
+    def _path_for_writing(self, path: str) -> str:
+        if self.index == 0:
+            self._paths.announce(path)
+        return self._paths.for_writing(path)
+
+    def _custom_device(self, entry: DeviceConfig) -> CustomDevice:
+        reference = entry.device
         make = self.load(reference)
-        device = make() if callable(make) else make
+        if entry.args:
+            try:
+                inspect.signature(make).bind(**entry.args)
+            except TypeError as error:
+                raise InvalidArgumentError(
+                    f"the custom device {reference} does not take these args: {error}"
+                ) from None
+        device = make(**copy.deepcopy(entry.args)) if callable(make) else make
         if not isinstance(device, CustomDevice):
             raise InvalidArgumentError(
                 f"the custom device {reference} gave a {type(device).__name__}: "
