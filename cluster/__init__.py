@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from cluster import checkpoint as checkpoint
     from cluster import errors as errors
+    from cluster import ops as ops
     from cluster.config import JobConfig as JobConfig
     from cluster.core.device_name import DeviceName as DeviceName
     from cluster.core.dtypes import RESOURCE as RESOURCE
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from cluster.layout import Layout as Layout
     from cluster.layout import Mesh as Mesh
 
-_MODULES = ("checkpoint", "errors")
+_MODULES = ("checkpoint", "errors", "ops")
 _HOMES = {
     "RESOURCE": "cluster.core.dtypes",
     "Context": "cluster.eager",

@@ -1,16 +1,25 @@
 """How a context lets gradients see the ops that it runs."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 
 from cluster.core.device_name import DeviceName
+from cluster.core.dtypes import Shape
 from cluster.eager.tensor import Tensor
+
+if TYPE_CHECKING:
+    from cluster.eager.custom_device import CustomDevice
 
 
 class Recorder(Protocol):
     """Takes over a call, and makes it again on the context while it is not listening."""
 
     def is_listening(self) -> bool: ...
+
+    def follows(self, tensor: Tensor) -> bool:
+        """Whether `tensor` depends on a parameter that this thread is differentiating by."""
 
     def execute(
         self,
@@ -21,3 +30,32 @@ class Recorder(Protocol):
     ) -> list[Tensor]: ...
 
     def copy(self, tensor: Tensor, device: str | DeviceName) -> Tensor: ...
+
+    def move(self, tensor: Tensor, compute: Callable[[], Tensor]) -> Tensor: ...
+
+
+def move(tensor: Tensor, compute: Callable[[], Tensor]) -> Tensor:
+    """What `compute` gives, which is `tensor`'s value in another place. Gradients pass through.
+
+    Whatever makes one tensor from another without `execute` or `copy` must do so in here.
+    """
+    recorder = tensor.context.recorder
+    if recorder is None or not recorder.is_listening():
+        return compute()
+    return recorder.move(tensor, compute)
+
+
+def produce(
+    device: CustomDevice | None, shape: Shape, layout: Any, compute: Callable[[], Tensor]
+) -> Tensor:
+    """What `compute` gives, in `layout` if there is a device. Gradients pass through."""
+    if device is None:
+        return compute()
+    computed: list[Tensor] = []
+
+    def remember() -> Tensor:
+        computed.append(compute())
+        return computed[-1]
+
+    result = device._produce(shape, layout, remember)
+    return move(computed[-1], lambda: result)
