@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cluster.core.dtypes import Array, Shape
-from cluster.core.errors import InvalidArgumentError
+from cluster.core.errors import Error, InvalidArgumentError, UnimplementedError
 from cluster.eager.kernels.correlation import correlate, filter_gradient, input_gradient
 from cluster.eager.kernels.nn_inputs import (
     channels_last,
@@ -15,8 +15,8 @@ from cluster.eager.kernels.nn_inputs import (
     require_rank,
     require_shape,
     sizes_in,
-    widen,
 )
+from cluster.eager.kernels.numerics import widen
 from cluster.eager.kernels.windows import Pads, Window, per_dimension, spatial_pads, window_over
 from cluster.eager.table import Kernel, Namespace, add_kernels, kernel
 
@@ -34,8 +34,6 @@ class _Convolution:
 
     def forward(self, xp: Namespace, x: Array, filters: Array) -> Any:
         require_rank(len(self.data_format), input=x, filter=filters)
-        if not self.depthwise and filters.size == 0:
-            raise InvalidArgumentError("the filter cannot be empty")
         x = channels_last(xp, x, self.data_format)
         window, grouped, shape = self._plan(x.shape, filters.shape)
         if x.size == 0 or filters.size == 0 or 0 in shape:
@@ -79,12 +77,11 @@ class _Convolution:
                     f"the input has {channels} channels, but the filter is for {depth}"
                 )
             depth, outputs = 1, depth * outputs
-        elif depth == 0 or channels == 0 or channels % depth:
+        elif depth == 0 or channels % depth:
             raise InvalidArgumentError(
-                f"the input's {channels} channels must be a positive multiple of "
-                f"the filter's {depth}"
+                f"the input's {channels} channels must be a multiple of the filter's {depth}"
             )
-        elif outputs % (channels // depth):
+        elif channels and outputs % (channels // depth):
             raise InvalidArgumentError(
                 f"the filter's {outputs} outputs must be a multiple of "
                 f"the {channels // depth} groups"
@@ -95,16 +92,19 @@ class _Convolution:
         return window, (*size, depth, outputs), (input_shape[0], *window.output, outputs)
 
 
-def _spatial(name: str, values: Shape, data_format: str) -> Shape:
+def _spatial(name: str, values: Shape, data_format: str, refusal: type[Error]) -> Shape:
     batch, *space, channels = per_dimension(name, values, data_format)
     if (batch, channels) != (1, 1):
-        raise InvalidArgumentError(
-            f"{name!r} must be 1 for the batch and the channels, not {list(values)}"
-        )
+        raise refusal(f"{name!r} must be 1 for the batch and the channels, not {list(values)}")
     return tuple(space)
 
 
-def _kernel_2d(method: Callable[..., Any], *, depthwise: bool) -> Kernel:
+def _kernel_2d(
+    method: Callable[..., Any],
+    *,
+    refusal: type[Error] = InvalidArgumentError,
+    depthwise: bool = False,
+) -> Kernel:
     def run(
         xp: Namespace,
         *inputs: Array,
@@ -115,8 +115,8 @@ def _kernel_2d(method: Callable[..., Any], *, depthwise: bool) -> Kernel:
         data_format: str,
     ) -> Any:
         convolution = _Convolution(
-            _spatial("strides", strides, data_format),
-            _spatial("dilations", dilations, data_format),
+            _spatial("strides", strides, data_format, refusal),
+            _spatial("dilations", dilations, data_format, refusal),
             padding,
             spatial_pads(padding, explicit_paddings, data_format),
             data_format,
@@ -127,15 +127,19 @@ def _kernel_2d(method: Callable[..., Any], *, depthwise: bool) -> Kernel:
     return run
 
 
+# TensorFlow's kernels differ in the error for a stride over the batch or the channels.
 add_kernels(
     {
-        name + suffix: _kernel_2d(method, depthwise=depthwise)
-        for name, depthwise in (("Conv2D", False), ("DepthwiseConv2dNative", True))
-        for suffix, method in (
-            ("", _Convolution.forward),
-            ("BackpropInput", _Convolution.backward_input),
-            ("BackpropFilter", _Convolution.backward_filter),
-        )
+        "Conv2D": _kernel_2d(_Convolution.forward, refusal=UnimplementedError),
+        "Conv2DBackpropInput": _kernel_2d(_Convolution.backward_input, refusal=UnimplementedError),
+        "Conv2DBackpropFilter": _kernel_2d(_Convolution.backward_filter),
+        "DepthwiseConv2dNative": _kernel_2d(_Convolution.forward, depthwise=True),
+        "DepthwiseConv2dNativeBackpropInput": _kernel_2d(
+            _Convolution.backward_input, depthwise=True
+        ),
+        "DepthwiseConv2dNativeBackpropFilter": _kernel_2d(
+            _Convolution.backward_filter, depthwise=True
+        ),
     }
 )
 
@@ -151,6 +155,6 @@ def conv_3d(
     padding: str,
     data_format: str,
 ) -> Any:
-    strides = _spatial("strides", strides, data_format)
-    dilations = _spatial("dilations", dilations, data_format)
+    strides = _spatial("strides", strides, data_format, InvalidArgumentError)
+    dilations = _spatial("dilations", dilations, data_format, InvalidArgumentError)
     return _Convolution(strides, dilations, padding, (), data_format).forward(xp, x, filters)

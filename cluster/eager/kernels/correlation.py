@@ -24,7 +24,7 @@ def correlate(xp: Namespace, x: Array, filters: Array, window: Window) -> Any:
     groups, outputs = x.shape[-1] // filters.shape[-2], filters.shape[-1]
     shape = (x.shape[0], *window.output, outputs)
     if _is_depthwise(filters.shape, groups):
-        return _correlate_depthwise(xp, x, filters, window).reshape(shape)
+        return _correlate_depthwise(xp, x, filters[:, :, 0], window)
     patches = window.patches(xp, window.pad(xp, x))
     weights = _by_group(filters, groups)
     if xp is not np:
@@ -73,16 +73,20 @@ def _repeat_channels(xp: Namespace, x: Array, channels: int) -> Any:
     return x if x.shape[-1] == channels else xp.repeat(x, channels // x.shape[-1], axis=-1)
 
 
-def _correlate_depthwise(xp: Namespace, x: Array, filters: Array, window: Window) -> Any:
-    padded = window.pad(xp, _repeat_channels(xp, x, filters.shape[-1]))
+def _correlate_depthwise(xp: Namespace, x: Array, weights: Array, window: Window) -> Any:
+    channels = weights.shape[-1]
     if xp is not np:
-        return (window.patches(xp, padded) * filters[:, :, 0]).sum(axis=(3, 4), dtype=x.dtype)
-    patches = window.patches(np, np.ascontiguousarray(padded))
-    if window.strides[1] > 1:
-        return np.einsum("nhwijc,ijc->nhwc", patches, filters[:, :, 0])
-    # A whole row of the image is then one run of memory, which makes einsum's inner loop long.
-    rows = np.moveaxis(patches, 2, 4).reshape(len(x), window.output[0], *window.size, -1)
-    return np.einsum("nhijr,ijr->nhr", rows, np.tile(filters[:, :, 0], window.output[1]))
+        patches = window.patches(xp, window.pad(xp, _repeat_channels(xp, x, channels)))
+        return (patches * weights).sum(axis=(3, 4), dtype=x.dtype)
+    result = np.empty((len(x), *window.output, channels), x.dtype)
+    # With the weights repeated along a row, einsum's inner loop can span a whole row of the image.
+    row = np.tile(weights, window.output[1]).reshape(*window.size, -1, channels)
+    step = max(1, _BLOCK_BYTES // x[0].nbytes)
+    for start in range(0, len(x), step):
+        images = _repeat_channels(np, x[start : start + step], channels)
+        patches = window.patches(np, np.ascontiguousarray(window.pad(np, images)))
+        np.einsum("nhwijc,ijwc->nhwc", patches, row, out=result[start : start + step])
+    return result
 
 
 def _by_group(x: Array, groups: int) -> Array:

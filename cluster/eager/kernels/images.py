@@ -1,4 +1,4 @@
-"""Resizing and cropping. Coordinates are float32, as in TensorFlow, so both pick the same pixels."""
+"""Resizing and cropping. Coordinates are float32, to pick the same pixels as TensorFlow."""
 
 from typing import Any
 

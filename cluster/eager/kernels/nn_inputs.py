@@ -1,20 +1,12 @@
-"""How the neural network kernels take their inputs: ranks, 16-bit floats and data formats."""
+"""How the neural network kernels take their inputs: ranks, shapes and data formats."""
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from cluster.core.dtypes import Array, Shape
 from cluster.core.errors import InvalidArgumentError, UnimplementedError
 from cluster.eager.table import Namespace
-
-_HALVES = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
-
-
-def widen(x: Array) -> Array:
-    """16-bit floats as float32: BLAS has no others, and long sums of them lose every digit."""
-    return x.astype(np.float32) if x.dtype in _HALVES else x
 
 
 def narrow(x: Array, dtype: np.dtype[Any]) -> Array:

@@ -13,15 +13,15 @@ from cluster.eager.kernels.nn_inputs import (
     narrow,
     require_rank,
     require_shape,
-    widen,
 )
+from cluster.eager.kernels.numerics import widen
 from cluster.eager.table import Namespace, kernel
 
 _SUM_RUN = 256
 
 
 def _channel_sums(x: Array) -> Any:
-    """Sums in short runs, since NumPy adds rows one by one, and its error grows with their number."""
+    """Sums in short runs: NumPy adds rows one by one, so its error grows with their number."""
     rows = x.reshape(prod(x.shape[:-1]), x.shape[-1])
     if len(rows) <= _SUM_RUN or rows.size == 0:
         return rows.sum(axis=0, dtype=x.dtype)

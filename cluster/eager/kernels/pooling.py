@@ -4,10 +4,11 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from cluster.core.dtypes import Array, Shape
-from cluster.core.errors import UnimplementedError
+from cluster.core.errors import InvalidArgumentError, UnimplementedError
 from cluster.eager.kernels.nn_inputs import (
     channels_last,
     channels_last_order,
@@ -16,8 +17,8 @@ from cluster.eager.kernels.nn_inputs import (
     require_rank,
     require_shape,
     sizes_in,
-    widen,
 )
+from cluster.eager.kernels.numerics import widen
 from cluster.eager.kernels.windows import Pads, Window, per_dimension, spatial_pads, window_over
 from cluster.eager.table import Namespace, kernel
 
@@ -34,6 +35,8 @@ def _checked(ksize: Shape, strides: Shape, data_format: str) -> tuple[Shape, Sha
 def _window(shape: Shape, ksize: Shape, strides: Shape, padding: str, pads: Pads = ()) -> Window:
     if ksize[-1] != 1:
         raise UnimplementedError("this op cannot pool over channels: set their 'ksize' to 1")
+    if any(max(pad) >= size for pad, size in zip(pads, ksize, strict=False)):
+        raise InvalidArgumentError(f"padding {pads} must be smaller than the window, {ksize[:-1]}")
     return window_over(shape[1:-1], ksize[:-1], strides[:-1], (1, 1), padding, pads)
 
 
@@ -42,7 +45,7 @@ def _pooled_shape(shape: Shape, window: Window) -> Shape:
 
 
 def _fold(combine: Callable[[Any, Any], Any], padded: Array, window: Window) -> Any:
-    """Combine each window's cells a dimension at a time: height + width passes, not their product."""
+    """Combine each window's cells a dimension at a time, in only height + width passes."""
     for dimension, size in enumerate(window.size):
         before = (slice(None),) * (dimension + 1)
         taps = [padded[(*before, window.reach(dimension, offset))] for offset in range(size)]
@@ -119,7 +122,11 @@ def max_pool(
     if 0 in (shape := _pooled_shape(x.shape, window)):
         return in_format(xp, xp.zeros(shape, x.dtype), data_format)
     wide = widen(x)
-    result = _fold(xp.maximum, window.pad(xp, wide, _lowest(wide.dtype)), window)
+    # As in TensorFlow, NaN never wins, and no result is below the lowest finite number.
+    result = _fold(xp.fmax, window.pad(xp, wide, _lowest(wide.dtype)), window)
+    if x.dtype.kind not in "iu":
+        limits = ml_dtypes.finfo(x.dtype)  # type: ignore[no-untyped-call]
+        result = xp.fmax(result, wide.dtype.type(limits.min))
     return in_format(xp, narrow(result, x.dtype), data_format)
 
 
@@ -175,7 +182,7 @@ def _winning_taps(xp: Namespace, x: Array, window: Window) -> Any:
     return winners
 
 
-def _window_attrs(ksize: Array, strides: Array) -> dict[str, Shape]:
+def _window_attrs(ksize: Array, strides: Array) -> dict[str, Any]:
     return {"ksize": sizes_in("ksize", ksize, 4), "strides": sizes_in("strides", strides, 4)}
 
 

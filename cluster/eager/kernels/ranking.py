@@ -6,7 +6,8 @@ import numpy as np
 
 from cluster.core.dtypes import Array
 from cluster.core.errors import InvalidArgumentError
-from cluster.eager.kernels.nn_inputs import narrow, require_rank, require_shape, widen
+from cluster.eager.kernels.nn_inputs import narrow, require_rank, require_shape
+from cluster.eager.kernels.numerics import widen
 from cluster.eager.table import Namespace, kernel
 
 _PARTITION_FROM = 128  # shorter rows sort faster than they partition
@@ -19,9 +20,7 @@ def top_k(xp: Namespace, x: Array, k: Array, *, index_type: np.dtype[Any]) -> tu
         raise InvalidArgumentError("the input must have at least one dimension")
     count, length = int(k), x.shape[-1]
     if not 0 <= count <= length:
-        raise InvalidArgumentError(
-            f"k is {count}, but must be from 0 to the row's length, {length}"
-        )
+        raise InvalidArgumentError(f"k must be from 0 to the row's length, {length}, not {count}")
     if length - 1 > np.iinfo(index_type).max:
         raise InvalidArgumentError(f"{index_type} cannot index {length} items: widen 'index_type'")
     keys = ~x if x.dtype.kind in "iu" else -widen(x)  # negating an integer can overflow

@@ -6,7 +6,8 @@ import numpy as np
 
 from cluster.core.dtypes import Array
 from cluster.core.errors import InvalidArgumentError
-from cluster.eager.kernels.nn_inputs import narrow, require_rank, require_shape, widen
+from cluster.eager.kernels.nn_inputs import narrow, require_rank, require_shape
+from cluster.eager.kernels.numerics import widen
 from cluster.eager.table import Namespace, kernel
 
 

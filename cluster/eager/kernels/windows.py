@@ -1,4 +1,4 @@
-"""The sliding windows of convolution and pooling, over arrays of shape (batch, *space, channels)."""
+"""The windows of convolution and pooling, over arrays of shape (batch, *space, channels)."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
