@@ -70,15 +70,14 @@ def with_attrs(
     function: Callable[..., Any], signature: Signature, attrs: Mapping[str, Any]
 ) -> Callable[..., Any]:
     """`function`, given the attributes that it has parameters for."""
-    own = own_attrs(signature, attrs)
+    if isinstance(function, np.ufunc):
+        return function
     try:
         parameters = inspect.signature(function).parameters
     except ValueError:  # written in C
         return function
-    if isinstance(function, np.ufunc):
-        return function
     if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-        return partial(function, **own)
+        return partial(function, **own_attrs(signature, attrs))
     return partial(function, **{name: attrs[name] for name in attrs if name in parameters})
 
 

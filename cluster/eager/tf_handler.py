@@ -1,9 +1,7 @@
 """The op handler `tf`: one op at a time through TensorFlow's eager CPU kernels."""
 
-import keyword
 import re
 from collections.abc import Sequence
-from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -20,6 +18,7 @@ _OTHER_ERRORS = {
     "PermissionDeniedError": FailedPreconditionError,
     "UnauthenticatedError": FailedPreconditionError,
 }
+_PLAIN_KINDS = ("type", "int", "list(type)")  # the kinds that arguments depend on: always passed
 _NO_KERNEL = re.compile("Could not find device for node|No registered .* OpKernel|No OpKernel")
 _NOISE = re.compile(r"\{\{function_node .*?\}\} ?| ?\[Op:\w+\]( name: *)?")
 
@@ -27,24 +26,13 @@ _NOISE = re.compile(r"\{\{function_node .*?\}\} ?| ?\[Op:\w+\]( name: *)?")
 def runner_for(call: Call) -> Runner:
     _refuse_state(call)
     tf = _import(call.name)
-    op = getattr(tf.raw_ops, call.name, None)
-    if op is None:
-        raise UnimplementedError(
-            f"podslice has no kernel for {call.name}, and TensorFlow {tf.__version__} does not "
-            "offer it in tf.raw_ops: give it a kernel with Context.add_op"
-        )
-    signature = call.signature
-    inferred = {
-        name for arg in signature.inputs for name in (arg.type_attr, arg.length_attr) if name
-    }
-    attrs = {
-        name: _attribute(tf, attr, call.attrs[name])
-        for name, attr in signature.attrs.items()
-        if name not in inferred and call.attrs[name] is not attr.default
-    }
-    accepted = op.__signature__.parameters if hasattr(op, "__signature__") else ()
-    names = [_parameter(arg.name, accepted) for arg in signature.inputs]
-    op = partial(op, **{_parameter(name, accepted): value for name, value in attrs.items()})
+    # What tf.raw_ops calls. Unlike those wrappers, it knows every op and renames no argument.
+    execute = import_module("tensorflow.python.eager.execute").execute
+    eager = import_module("tensorflow.python.eager.context").context
+    attrs: list[Any] = []
+    for name, attr in call.signature.attrs.items():
+        if call.attrs[name] is not attr.default or attr.kind in _PLAIN_KINDS:
+            attrs += name, _attribute(tf, attr, call.attrs[name])
 
     def run(inputs: Sequence[Any]) -> list[Any]:
         try:
@@ -52,10 +40,10 @@ def runner_for(call: Call) -> Runner:
             with tf.init_scope(), tf.device("/CPU:0"):
                 typed = zip(inputs, call.input_dtypes, strict=True)
                 tensors = [tf.constant(each, to_code(dtype)) for each, dtype in typed]
-                result = op(**dict(zip(names, call.group(tensors), strict=True)))
+                count = len(call.output_dtypes)
+                outputs = execute(call.name.encode(), count, tensors, tuple(attrs), eager()) or []
         except (tf.errors.OpError, ValueError, TypeError) as error:
             raise _ours(call, inputs, error) from None
-        outputs = tf.nest.flatten(result) if call.output_dtypes else []
         return [_array(*each) for each in zip(outputs, call.output_dtypes, strict=True)]
 
     return run
@@ -87,19 +75,12 @@ def _refuse_state(call: Call) -> None:
     )
 
 
-def _parameter(name: str, accepted: Any) -> str:
-    """tf.raw_ops puts a _ after a name that Python has a use for."""
-    return f"{name}_" if keyword.iskeyword(name) or f"{name}_" in accepted else name
-
-
 def _attribute(tf: Any, attr: Attr, value: Any) -> Any:
     def convert(item: Any) -> Any:
         if "type" in attr.kind:
-            return tf.as_dtype(to_code(item))
+            return to_code(item)
         if "shape" in attr.kind:
             return tf.TensorShape(item and [None if size < 0 else size for size in item])
-        if "tensor" in attr.kind:
-            return tf.make_tensor_proto(item)
         return item.encode(errors="surrogateescape") if "string" in attr.kind else item
 
     return list(map(convert, value)) if attr.kind.startswith("list(") else convert(value)
