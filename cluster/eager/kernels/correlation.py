@@ -79,13 +79,16 @@ def _correlate_depthwise(xp: Namespace, x: Array, weights: Array, window: Window
         patches = window.patches(xp, window.pad(xp, _repeat_channels(xp, x, channels)))
         return (patches * weights).sum(axis=(3, 4), dtype=x.dtype)
     result = np.empty((len(x), *window.output, channels), x.dtype)
-    # With the weights repeated along a row, einsum's inner loop can span a whole row of the image.
-    row = np.tile(weights, window.output[1]).reshape(*window.size, -1, channels)
     step = max(1, _BLOCK_BYTES // x[0].nbytes)
     for start in range(0, len(x), step):
-        images = _repeat_channels(np, x[start : start + step], channels)
+        images, out = _repeat_channels(np, x[start : start + step], channels), result[start:][:step]
         patches = window.patches(np, np.ascontiguousarray(window.pad(np, images)))
-        np.einsum("nhwijc,ijwc->nhwc", patches, row, out=result[start : start + step])
+        if window.strides[1] > 1:
+            np.einsum("nhwijc,ijc->nhwc", patches, weights, out=out)
+        else:  # a whole row of the image is one run of memory, so einsum's inner loop can be long
+            out = out.reshape(*out.shape[:2], -1)
+            rows = np.moveaxis(patches, 2, 4).reshape(*out.shape[:2], *window.size, -1)
+            np.einsum("nhijr,ijr->nhr", rows, np.tile(weights, window.output[1]), out=out)
     return result
 
 

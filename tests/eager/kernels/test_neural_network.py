@@ -14,6 +14,7 @@ FLOATS = [np.float32, np.float32, np.float64, np.float16, BFLOAT16]
 TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 6e-2}
 ONES = [1, 1, 1, 1]
 SAME = {"strides": ONES, "padding": "SAME"}
+QUICK_COMPILE = {"xla_backend_optimization_level": 0}
 DEPTHWISE = "DepthwiseConv2dNative"
 SHAPE_LIKE = {
     "input_sizes",
@@ -203,7 +204,12 @@ def test_kernels_trace_under_jax(family):
             return call.run(jax.numpy, [concrete.get(i, x) for i, x in enumerate(values)])
 
         with jax.enable_x64():
-            assert_same(jax.jit(traced)(*inputs), run(name, inputs, attrs), name, attrs)
+            assert_same(
+                jax.jit(traced, compiler_options=QUICK_COMPILE)(*inputs),
+                run(name, inputs, attrs),
+                name,
+                attrs,
+            )
 
 
 @pytest.mark.parametrize("seed", range(40))
