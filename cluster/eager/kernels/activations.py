@@ -29,9 +29,9 @@ def softplus(xp: Namespace, x: Array) -> Any:
 add_kernels(
     {
         "Relu6": lambda xp, x: xp.minimum(relu(xp, x), x.dtype.type(6)),
-        "Elu": in_float32(lambda xp, x: xp.where(x < 0, xp.expm1(x), x)),
+        "Elu": in_float32(lambda xp, x: xp.where(x < 0, xp.exp(x) - 1, x)),
         "Selu": in_float32(
-            lambda xp, x: xp.where(x < 0, _SELU_SCALE_ALPHA * xp.expm1(x), _SELU_SCALE * x)
+            lambda xp, x: xp.where(x < 0, _SELU_SCALE_ALPHA * (xp.exp(x) - 1), _SELU_SCALE * x)
         ),
         "Softsign": in_float32(lambda xp, x: x / (xp.abs(x) + 1)),
     }

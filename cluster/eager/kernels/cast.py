@@ -2,12 +2,22 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from cluster.core.dtypes import STRING, Array, DType, Opaque, name_of
 from cluster.core.errors import UnimplementedError
+from cluster.eager.kernels.numerics import finfo
 from cluster.eager.table import Namespace, kernel
+
+# TensorFlow ignores Truncate for any other pair of dtypes.
+_TRUNCATES_FROM = {
+    "float32": ("float64", "complex128"),
+    "complex64": ("float64", "complex128"),
+    "float16": ("float32", "float64", "complex64", "complex128"),
+    "bfloat16": ("float32",),
+    "float8_e4m3fn": ("float16", "bfloat16", "float32", "float64"),
+    "float8_e5m2": ("float16", "bfloat16", "float32", "float64", "float8_e4m3fn"),
+}
 
 
 @kernel("Cast")
@@ -20,18 +30,12 @@ def cast(xp: Namespace, x: Array, *, SrcT: DType, DstT: DType, Truncate: bool) -
         )
     if SrcT.kind == "c" and DstT.kind != "c":
         x = x.real
-    if Truncate and (dropped := _mantissa_bits(x.dtype, 0) - _mantissa_bits(DstT, 64)) > 0:
-        x = _clear_low_bits(xp, x, dropped)
-    if SrcT.kind == "V" or DstT.kind == "V":  # ml_dtypes lacks some direct conversions
+    if Truncate and name_of(SrcT) in _TRUNCATES_FROM.get(name_of(DstT), ()):
+        x = _clear_low_bits(xp, x, finfo(SrcT).nmant - finfo(DstT).nmant)
+    # ml_dtypes lacks some direct conversions, and TensorFlow rounds to float16 through float32.
+    if "V" in (SrcT.kind, DstT.kind) or DstT == np.float16:
         x = x.astype(np.float32, copy=False)
     return x.astype(DstT)
-
-
-def _mantissa_bits(dtype: np.dtype[Any], if_not_float: int) -> int:
-    try:
-        return int(ml_dtypes.finfo(dtype).nmant)
-    except ValueError:
-        return if_not_float
 
 
 def _clear_low_bits(xp: Namespace, x: Array, count: int) -> Any:

@@ -6,20 +6,24 @@ from typing import Any
 import numpy as np
 
 from cluster.core.dtypes import Array
-from cluster.core.errors import InvalidArgumentError, UnimplementedError
+from cluster.core.errors import Error, InternalError, InvalidArgumentError, UnimplementedError
 from cluster.eager.kernels.numerics import (
     divide_toward_zero,
     in_float32,
     is_integer,
     require_same_shape,
     widen,
+    zero_where_zero,
 )
 from cluster.eager.table import Namespace, add_kernels, kernel
 
 
-def _check_divisor(xp: Namespace, x: Array, y: Array) -> None:
+def _check_divisor(
+    xp: Namespace, x: Array, y: Array, error: type[Error] = InvalidArgumentError
+) -> None:
     if xp is np and is_integer(y) and x.size and not y.all():
-        raise InvalidArgumentError("integer division by zero")
+        np.broadcast_shapes(x.shape, y.shape)  # a mismatch of shapes is reported first
+        raise error("integer division by zero")
 
 
 @kernel("Div", "RealDiv")
@@ -32,8 +36,8 @@ def divide(xp: Namespace, x: Array, y: Array) -> Any:
 
 @kernel("TruncateDiv")
 def truncate_divide(xp: Namespace, x: Array, y: Array) -> Any:
-    quotient = divide(xp, x, y)
-    return quotient if is_integer(x) else xp.trunc(quotient)
+    _check_divisor(xp, x, y, InternalError)  # TensorFlow's class, for the Truncate ops alone
+    return divide_toward_zero(xp, x, y) if is_integer(x) else xp.trunc(xp.divide(x, y))
 
 
 @kernel("FloorDiv")
@@ -43,8 +47,14 @@ def floor_divide(xp: Namespace, x: Array, y: Array) -> Any:
     return xp.floor_divide(x, y) if is_integer(x) else xp.floor(xp.divide(x, y))
 
 
-@kernel("Mod", "TruncateMod")
+@kernel("TruncateMod")
 def truncate_mod(xp: Namespace, x: Array, y: Array) -> Any:
+    _check_divisor(xp, x, y, InternalError)
+    return xp.fmod(x, y)
+
+
+@kernel("Mod")
+def mod(xp: Namespace, x: Array, y: Array) -> Any:
     _check_divisor(xp, x, y)
     return xp.fmod(x, y)
 
@@ -93,11 +103,9 @@ def clip_by_value(xp: Namespace, x: Array, low: Array, high: Array) -> Any:
     for bound in (low, high):
         if bound.ndim and bound.shape != x.shape:
             raise InvalidArgumentError(f"each bound must be a scalar or have shape {x.shape}")
+    if not is_integer(x):  # a NaN bound is no bound
+        low, high = xp.fmax(low, x.dtype.type(-np.inf)), xp.fmin(high, x.dtype.type(np.inf))
     return xp.maximum(xp.minimum(x, high), low)
-
-
-def _zero_where_zero(xp: Namespace, y: Array, result: Array) -> Any:
-    return xp.where(y == 0, xp.zeros((), y.dtype), result)
 
 
 add_kernels(
@@ -109,7 +117,7 @@ add_kernels(
         "Maximum": lambda xp, x, y: xp.maximum(x, y),
         "Minimum": lambda xp, x, y: xp.minimum(x, y),
         "Atan2": in_float32(lambda xp, y, x: xp.arctan2(y, x)),
-        "DivNoNan": lambda xp, x, y: _zero_where_zero(xp, y, xp.divide(x, y)),
-        "MulNoNan": lambda xp, x, y: _zero_where_zero(xp, y, xp.multiply(x, y)),
+        "DivNoNan": lambda xp, x, y: zero_where_zero(xp, y, xp.divide(x, y)),
+        "MulNoNan": lambda xp, x, y: zero_where_zero(xp, y, xp.multiply(x, y)),
     }
 )

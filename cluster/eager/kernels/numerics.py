@@ -1,6 +1,7 @@
 """What the arithmetic kernels share: precision rules, shape checks and scattering."""
 
 import math
+from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
@@ -14,6 +15,9 @@ from cluster.eager.table import Kernel, Namespace
 _HALVES = frozenset({np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)})
 _WIDE_ROW = 256  # from this many elements, a Python loop over rows beats ufunc.at
 _SCATTER_CHUNK = 1 << 16
+
+
+finfo: Callable[[Any], "np.finfo[Any]"] = ml_dtypes.finfo  # NumPy's own lacks bfloat16
 
 
 def is_integer(x: Array) -> bool:
@@ -56,6 +60,10 @@ def require_scalars(**arrays: Array) -> None:
 def divide_toward_zero(xp: Namespace, x: Array, y: Any) -> Any:
     """C's division of integers."""
     return xp.floor_divide(xp.subtract(x, xp.fmod(x, y)), y)
+
+
+def zero_where_zero(xp: Namespace, y: Array, result: Array) -> Any:
+    return xp.where(y == 0, xp.zeros((), y.dtype), result)
 
 
 def combine_rows(combine: np.ufunc, target: Array, ids: Array, rows: Array) -> None:

@@ -7,10 +7,10 @@ Each distribution maps a vector of group numbers to an array with a row for each
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from cluster.core.dtypes import Array
+from cluster.eager.kernels.numerics import finfo
 
 COUNTERS_PER_SAMPLE = 256  # what a call reserves, so that rejection never reuses a counter
 
@@ -59,12 +59,12 @@ def group_size(dtype: np.dtype[Any]) -> int:
 
 
 def _join(high: Array, low: Array) -> Array:
-    return high.astype(np.uint64) << 32 | low
+    return np.asarray(high.astype(np.uint64) << 32 | low)
 
 
 def uniform(stream: Stream, groups: Array, dtype: np.dtype[Any]) -> Array:
     """In [0, 1), on a grid as fine as the dtype's mantissa."""
-    words, bits = stream.words(groups), int(ml_dtypes.finfo(dtype).nmant)
+    words, bits = stream.words(groups), int(finfo(dtype).nmant)
     if dtype == np.float64:
         return (_join(words[:, ::2], words[:, 1::2]) & (1 << bits) - 1) * 2.0**-bits
     mantissas = (words & (1 << bits) - 1).view(np.int32)
@@ -77,7 +77,7 @@ def uniform_int(
     words = stream.words(groups)
     if dtype.itemsize == 8:
         words = _join(words[:, 1::2], words[:, ::2])
-    return (words % (int(high) - int(low))).view(dtype) + dtype.type(low)
+    return np.asarray((words % (int(high) - int(low))).view(dtype) + dtype.type(low))
 
 
 def normal(stream: Stream, groups: Array, dtype: np.dtype[Any]) -> Array:
@@ -95,7 +95,7 @@ def truncated_normal(stream: Stream, groups: Array, dtype: np.dtype[Any]) -> Arr
     size = group_size(dtype)
     counters = groups * np.uint64(size * COUNTERS_PER_SAMPLE // 4)
     samples = normal(stream, counters, dtype)
-    pending = np.unique(np.flatnonzero(np.abs(samples) >= 2) // size)
+    pending = np.flatnonzero((np.abs(samples) >= 2).view(f"u{size}"))  # a row's flags as one int
     attempt = 0
     while pending.size:
         attempt += 1

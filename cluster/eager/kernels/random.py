@@ -84,7 +84,7 @@ def _sample(
     if bounds:
         low, high = map(np.asarray, bounds)
         require_scalars(minval=low, maxval=high)
-        if low >= high and math.prod(shape):
+        if 0 not in shape and low >= high:
             raise InvalidArgumentError(f"minval {low} must be less than maxval {high}")
     if boxes.size_of(box) == 0:
         return np.empty(boxes.shape_of(box), dtype)

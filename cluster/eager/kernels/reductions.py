@@ -3,13 +3,13 @@
 import math
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from cluster.core.dtypes import Array, DType
 from cluster.core.errors import InvalidArgumentError
 from cluster.eager.kernels.numerics import (
     divide_toward_zero,
+    finfo,
     in_float32,
     is_integer,
     require_scalars,
@@ -48,7 +48,9 @@ def _reduction(function: Kernel) -> Kernel:
 def _mean(xp: Namespace, x: Array, axis: tuple[int, ...], keepdims: bool) -> Any:
     count = math.prod(x.shape[each] for each in axis)
     total = x.sum(axis, keepdims=keepdims)  # integers add up in 64 bits
-    return divide_toward_zero(xp, total, max(count, 1)) if is_integer(x) else total / count
+    if count == 0 and x.dtype.kind != "f":
+        return total
+    return divide_toward_zero(xp, total, count) if is_integer(x) else total / count
 
 
 def _extremes(x: Array) -> tuple[float, float]:
@@ -79,7 +81,7 @@ def _position(xp: Namespace, x: Array, dimension: Array, dtype: DType, largest: 
         return find(x, axis).astype(dtype)
     # TensorFlow starts from index 0 and the worst finite value, and moves only to a better one.
     # So a NaN never wins.
-    limit = float(ml_dtypes.finfo(x.dtype).max)
+    limit = float(finfo(x.dtype).max)
     x = widen(x)
     if xp is np:
         found = find(x, axis, keepdims=True)

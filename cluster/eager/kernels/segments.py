@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from cluster.core.dtypes import Array
@@ -10,6 +9,7 @@ from cluster.core.errors import InvalidArgumentError
 from cluster.eager.kernels.numerics import (
     combine_rows,
     divide_toward_zero,
+    finfo,
     is_integer,
     require_scalars,
     widen,
@@ -48,7 +48,7 @@ def unsorted_segment_sum(xp: Namespace, data: Array, ids: Array, num_segments: A
 
 @kernel("UnsortedSegmentMax")
 def unsorted_segment_max(xp: Namespace, data: Array, ids: Array, num_segments: Array) -> Any:
-    lowest = np.iinfo(data.dtype).min if is_integer(data) else ml_dtypes.finfo(data.dtype).min
+    lowest = np.iinfo(data.dtype).min if is_integer(data) else finfo(data.dtype).min
     return _unsorted(xp, data, ids, num_segments, np.maximum, lowest)
 
 
@@ -63,7 +63,7 @@ def segment_sum(xp: Namespace, data: Array, ids: Array) -> Any:
 
 @kernel("SegmentMean", host_only=True)
 def segment_mean(xp: Namespace, data: Array, ids: Array) -> Any:
-    wide = data.astype(f"{data.dtype.kind}8") if is_integer(data) else widen(data)
+    wide = widen(data)  # integers overflow in their own dtype, as in TensorFlow
     totals = segment_sum(np, wide, ids)
     counts = np.maximum(np.bincount(ids), 1).astype(wide.dtype).reshape(-1, *[1] * (data.ndim - 1))
     means = divide_toward_zero(np, totals, counts) if is_integer(data) else totals / counts

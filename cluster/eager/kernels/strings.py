@@ -1,13 +1,10 @@
 """Ops on tensors of byte strings."""
 
-import re
-from functools import lru_cache
-
 import numpy as np
 
 from cluster.core.dtypes import STRING, Array
-from cluster.core.errors import InvalidArgumentError
 from cluster.eager.kernels.numerics import require_same_shape
+from cluster.eager.kernels.patterns import compile_pattern
 from cluster.eager.table import Namespace, kernel
 
 
@@ -22,16 +19,14 @@ def string_join(xp: Namespace, inputs: list[Array], *, separator: str) -> Array:
     return np.array(joined, STRING).reshape(columns[0].shape)
 
 
-@lru_cache(maxsize=256)
-def _compile(pattern: str) -> re.Pattern[str]:
-    try:
-        return re.compile(pattern, re.ASCII)
-    except re.error as error:
-        raise InvalidArgumentError(f"{pattern!r} is not a valid pattern: {error}") from None
-
-
 @kernel("StaticRegexFullMatch", host_only=True)
 def regex_full_match(xp: Namespace, texts: Array, *, pattern: str) -> Array:
-    match = _compile(pattern).fullmatch
-    found = [match(text.decode(errors="surrogateescape")) is not None for text in texts.flat]
-    return np.array(found, np.bool_).reshape(texts.shape)
+    compiled = compile_pattern(pattern)
+
+    def matches(text: bytes) -> bool:
+        try:
+            return compiled.fullmatch(text.decode()) is not None
+        except UnicodeDecodeError:  # as in RE2, no pattern matches bytes that are not UTF-8
+            return False
+
+    return np.array([matches(text) for text in texts.flat], np.bool_).reshape(texts.shape)

@@ -4,10 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 from cluster.core.dtypes import Array
-from cluster.eager.kernels.numerics import in_float32, is_integer, require_same_shape
+from cluster.eager.kernels.numerics import (
+    in_float32,
+    is_integer,
+    require_same_shape,
+    zero_where_zero,
+)
 from cluster.eager.table import Kernel, Namespace, add_kernels, kernel
 
-_EXACT = {
+_IN_OWN_DTYPE = {
     "Abs": "abs",
     "Ceil": "ceil",
     "Floor": "floor",
@@ -17,10 +22,9 @@ _EXACT = {
     "LogicalNot": "logical_not",
     "Neg": "negative",
     "Rint": "rint",
-    "Sign": "sign",
     "Square": "square",
 }
-_ROUNDED = {
+_WIDENED = {
     "Acos": "arccos",
     "Asin": "arcsin",
     "Atan": "arctan",
@@ -30,6 +34,7 @@ _ROUNDED = {
     "Expm1": "expm1",
     "Log": "log",
     "Log1p": "log1p",
+    "Sign": "sign",
     "Sin": "sin",
     "Sinh": "sinh",
     "Sqrt": "sqrt",
@@ -42,8 +47,8 @@ def _named(function: str) -> Kernel:
     return lambda xp, x: getattr(xp, function)(x)
 
 
-add_kernels({op: _named(function) for op, function in _EXACT.items()})
-add_kernels({op: in_float32(_named(function)) for op, function in _ROUNDED.items()})
+add_kernels({op: _named(function) for op, function in _IN_OWN_DTYPE.items()})
+add_kernels({op: in_float32(_named(function)) for op, function in _WIDENED.items()})
 add_kernels(
     {
         "Reciprocal": in_float32(lambda xp, x: xp.reciprocal(x).astype(x.dtype, copy=False)),
@@ -65,17 +70,27 @@ def _gradient(formula: Callable[[Array, Array], Array]) -> Kernel:
     @in_float32
     def gradient(xp: Namespace, y: Array, dy: Array) -> Any:
         require_same_shape(y, dy)
-        return formula(xp.conj(y) if y.dtype.kind == "c" else y, dy)
+        return formula(y, dy)
+
+    return gradient
+
+
+def _gradient_with_pole(formula: Callable[[Array, Array], Array]) -> Kernel:
+    """The same, but a zero gradient stays zero where the derivative is infinite."""
+    plain = _gradient(formula)
+
+    def gradient(xp: Namespace, y: Array, dy: Array) -> Any:
+        return zero_where_zero(xp, dy, plain(xp, xp.conj(y) if y.dtype.kind == "c" else y, dy))
 
     return gradient
 
 
 add_kernels(
     {
-        "ReciprocalGrad": _gradient(lambda y, dy: -dy * y * y),
-        "RsqrtGrad": _gradient(lambda y, dy: -0.5 * (dy * y) * (y * y)),
+        "ReciprocalGrad": _gradient_with_pole(lambda y, dy: -y * y * dy),
+        "RsqrtGrad": _gradient_with_pole(lambda y, dy: -0.5 * (dy * y) * (y * y)),
+        "SqrtGrad": _gradient_with_pole(lambda y, dy: 0.5 * dy / y),
         "SigmoidGrad": _gradient(lambda y, dy: dy * y * (1 - y)),
-        "SqrtGrad": _gradient(lambda y, dy: 0.5 * dy / y),
         "TanhGrad": _gradient(lambda y, dy: dy * (1 - y * y)),
     }
 )
