@@ -17,6 +17,8 @@ from cluster.eager.kernels.numerics import (
 )
 from cluster.eager.table import Kernel, Namespace, add_kernels, kernel
 
+_LONG_SUM = 1 << 13
+
 
 def _axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
@@ -45,9 +47,18 @@ def _reduction(function: Kernel) -> Kernel:
     return reduction
 
 
+def _sum(xp: Namespace, x: Array, axis: tuple[int, ...], keepdims: bool) -> Any:
+    """Integers add up in 64 bits."""
+    if xp is np and x.dtype == np.float32 and math.prod(x.shape[i] for i in axis) > _LONG_SUM:
+        # NumPy adds pairwise only along contiguous memory. Elsewhere each term adds error.
+        pairwise = x.flags.c_contiguous and min(axis) == x.ndim - len(axis)
+        return x.sum(axis, None if pairwise else np.float64, keepdims=keepdims)
+    return x.sum(axis, keepdims=keepdims)
+
+
 def _mean(xp: Namespace, x: Array, axis: tuple[int, ...], keepdims: bool) -> Any:
     count = math.prod(x.shape[each] for each in axis)
-    total = x.sum(axis, keepdims=keepdims)  # integers add up in 64 bits
+    total = _sum(xp, x, axis, keepdims)
     if count == 0 and x.dtype.kind != "f":
         return total
     return divide_toward_zero(xp, total, count) if is_integer(x) else total / count
@@ -65,7 +76,7 @@ add_kernels(
         "Min": _reduction(lambda xp, x, **along: x.min(initial=_extremes(x)[1], **along)),
         "Mean": _reduction(_mean),
         "Prod": _reduction(lambda xp, x, **along: x.prod(dtype=x.dtype, **along)),
-        "Sum": _reduction(lambda xp, x, **along: x.sum(dtype=x.dtype, **along)),
+        "Sum": _reduction(_sum),
         "L2Loss": in_float32(lambda xp, x: xp.square(x).sum() * 0.5),
     }
 )

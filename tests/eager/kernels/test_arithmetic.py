@@ -308,6 +308,12 @@ def test_erf_keeps_its_relative_accuracy_in_the_tails(dtype, near, far):
         np.testing.assert_allclose(CONTEXT.execute(op, [x])[0].numpy(), expected, rtol)
 
 
+def test_a_long_sum_over_rows_does_not_drift():
+    x = np.full((1_000_000, 2), 0.1, np.float32)
+    np.testing.assert_allclose(CONTEXT.execute("Mean", [x, 0])[0].numpy(), 0.1, 1e-6)
+    np.testing.assert_allclose(CONTEXT.execute("Sum", [x, 0])[0].numpy(), 1e5, 1e-6)
+
+
 def test_erf_at_infinity():
     assert CONTEXT.execute("Erf", [np.array([np.inf, -np.inf])])[0].numpy().tolist() == [1, -1]
 
