@@ -48,14 +48,5 @@ def move(tensor: Tensor, compute: Callable[[], Tensor]) -> Tensor:
 def produce(
     device: CustomDevice | None, shape: Shape, layout: Any, compute: Callable[[], Tensor]
 ) -> Tensor:
-    """What `compute` gives, in `layout` if there is a device. Gradients pass through."""
-    if device is None:
-        return compute()
-    computed: list[Tensor] = []
-
-    def remember() -> Tensor:
-        computed.append(compute())
-        return computed[-1]
-
-    result = device._produce(shape, layout, remember)
-    return move(computed[-1], lambda: result)
+    """What `compute` gives, in `layout` if there is a device."""
+    return compute() if device is None else device._produce(shape, layout, compute)

@@ -11,10 +11,10 @@ from typing import Any
 from cluster.core.device_name import DeviceName
 from cluster.core.dtypes import RESOURCE, DType, Opaque
 from cluster.core.errors import InternalError, UnimplementedError
-from cluster.eager.binding import bind
 from cluster.eager.context import Context
 from cluster.eager.functions.arguments import is_float
 from cluster.eager.gradients.rules import Keeps, Rule, Step, flat
+from cluster.eager.gradients.user import rule_of
 from cluster.eager.recorder import produce
 from cluster.eager.tensor import Tensor
 
@@ -197,9 +197,8 @@ class TapeRecorder:
             return outputs
         # A device may give back its input, or one tensor twice.
         outputs = [alias(each) for each in outputs]
-        call, tensors = bind(name, inputs, attrs, context.adopt)
-        rule = call.row.gradient
-        assert rule is None or isinstance(rule, Rule)
+        call, tensors = context.bind(name, inputs, attrs)
+        rule = rule_of(call)
         if rule is None or rule.derive is not flat:
             args = call.signature.outputs
             has_one_output = len(args) == 1 and not args[0].length_attr
