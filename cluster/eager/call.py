@@ -118,7 +118,7 @@ class Call:
             except _KERNEL_ERRORS as error:
                 self._fail(error, inputs)
             if type(result) is ndarray and result.dtype is dtype:
-                result.setflags(False)
+                result.setflags(False)  # type: ignore[call-arg]  # a keyword is slower
                 return [result]
             return [self._checked(np, result, dtype)]
 

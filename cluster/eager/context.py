@@ -282,7 +282,8 @@ class Context:
     def _execute_on_cpu(
         self, call: Call, tensors: list[Tensor], requested: str, inputs: Sequence[Any]
     ) -> list[Tensor]:
-        self.runner(call)  # before any copy, which may communicate
+        if call not in self._handlers.runners:
+            self._handlers.find(call)  # refuses before any copy, which may communicate
         handles = [each for each in tensors if each.dtype is RESOURCE]
         target = handles[0].device if handles else requested
         if self._policy != "silent":

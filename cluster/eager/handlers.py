@@ -87,7 +87,7 @@ def _native(resources: ResourceManager, intra: Pool, call: Call) -> Runner | Non
     run = call.on_numpy(resources)
     if intra.size > 1 and splitting.can_split(call):
         split = partial(splitting.run_split, call, run, intra)
-        return call.on_numpy(resources, (splitting.MIN_ELEMENTS, split))
+        return call.on_numpy(resources, (splitting.min_elements(call), split))
     return run
 
 

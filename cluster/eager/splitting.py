@@ -36,6 +36,19 @@ SAME_SHAPE = frozenset(
 )
 
 
+# One pass over memory is all that these take, so copying the pieces pays only far beyond the cache.
+_CHEAP = frozenset(
+    """
+    Abs Add AddV2 Cast Ceil Div Equal Floor Greater GreaterEqual IsFinite IsInf IsNan Less LessEqual
+    LogicalAnd LogicalNot LogicalOr Mul Neg NotEqual RealDiv Relu Square Sub
+    """.split()  # noqa: SIM905
+)
+
+
+def min_elements(call: Call) -> int:
+    return MIN_ELEMENTS * 8 if call.name in _CHEAP else MIN_ELEMENTS
+
+
 def can_split(call: Call) -> bool:
     """Complex products are left whole: their rounding depends on the loop that NumPy picks."""
     dtypes = (*call.input_dtypes, *call.output_dtypes)
@@ -63,6 +76,7 @@ def _in_pieces(call: Call, run: Runner, pool: Pool, inputs: Sequence[Any]) -> Ar
         return None
     dtype: Any = call.output_dtypes[0]
     output = np.empty(shape, dtype)
+    rows: Array
     if all(each.size in (1, size) for each in inputs):
         rows, step = output.reshape(-1), _PIECE
         parts = [each.reshape(-1 if each.size > 1 else ()) for each in inputs]

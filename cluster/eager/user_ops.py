@@ -88,7 +88,7 @@ def _args(what: str, dtypes: int | Sequence[Any]) -> tuple[Arg, ...]:
 def _attr(name: str, default: Any) -> Attr:
     """From a default value, or from a type if the attribute is required."""
     is_list = isinstance(default, list | tuple)
-    sample = (default[0] if default else 0) if is_list else default
+    sample: Any = (default[0] if default else 0) if is_list else default
     is_required = isinstance(sample, type)
     kind = _KINDS.get(sample if is_required else type(sample))
     if kind is None:

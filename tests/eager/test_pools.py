@@ -1,3 +1,4 @@
+import gc
 import logging
 import threading
 import time
@@ -56,6 +57,7 @@ def test_a_wrong_size_is_refused(count):
 
 def test_blas_changes_only_on_request_and_until_close(monkeypatch):
     monkeypatch.setattr("cluster.eager.context.BLAS", threads._Blas())
+    gc.collect()  # a context that an earlier test dropped would change BLAS midway
     before = blas()
     Context()
     assert blas() == before
@@ -105,7 +107,7 @@ SHAPES = [((1501,), (1501,)), ((1501,), ()), ((1, 37, 41), (41,)), ((37, 1), (37
 
 @pytest.mark.parametrize("name", sorted(SPLIT & {row.name for row in rows_with_kernels()}))
 def test_splitting_changes_no_bit(monkeypatch, name):
-    monkeypatch.setattr(splitting, "MIN_ELEMENTS", 1000)
+    monkeypatch.setattr(splitting, "MIN_ELEMENTS", 100)
     monkeypatch.setattr(splitting, "_PIECE", 256)
     one, many = Context(intra_op_threads=1), Context(intra_op_threads=3)
     rng, compared = np.random.default_rng(0), 0
