@@ -207,6 +207,12 @@ class Context:
         else:
             self._rows[name] = UserRow(signature, gradient)
 
+    def bind(
+        self, name: str, inputs: Sequence[Any], attrs: Mapping[str, Any] | None
+    ) -> tuple[Call, list[Tensor]]:
+        """Internal: an op's call and its flat inputs, for the user's own ops too."""
+        return bind_to(self._rows.get(name), name, inputs, attrs, self._on_host)
+
     def runner(self, call: Call) -> Runner:
         """Internal: a function from flat arrays to flat arrays, by the first handler to take it."""
         return self._handlers.runners.get(call) or self._handlers.find(call)
