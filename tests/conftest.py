@@ -6,6 +6,7 @@ a Ray of its own (`LocalRay`, with `add_node` and `kill_node`) runs its driver w
 
 import os
 import socket
+import signal
 import subprocess
 import sys
 import textwrap
@@ -76,3 +77,10 @@ def thread_job():
     """Starts jobs whose hosts are threads: the same runtime as on Ray, in milliseconds."""
     with ExitStack() as jobs:
         yield lambda **keys: jobs.enter_context(start(keys, in_process=True))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _ctrl_c_reaches_children():
+    """A shell starts background commands with SIGINT ignored, and their children inherit that."""
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
