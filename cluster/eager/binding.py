@@ -25,24 +25,13 @@ _SELF_KEYED = frozenset({str, bytes, int, type, Opaque, type(None)})
 
 
 def bind(
-    name: str, inputs: Sequence[Any], attrs: Attrs | None, adopt: Callable[[Array], Tensor]
-) -> tuple[Call, list[Tensor]]:
-    """The call and its flat inputs, in the context of the tensors among them."""
-    for group in inputs:
-        for each in group if isinstance(group, list | tuple) else (group,):
-            if type(each) is Tensor:
-                return bind_to(each.context._rows.get(name), name, inputs, attrs, adopt)
-    return bind_to(None, name, inputs, attrs, adopt)
-
-
-def bind_to(
-    row: UserRow | None,
     name: str,
     inputs: Sequence[Any],
     attrs: Attrs | None,
     adopt: Callable[[Array], Tensor],
+    row: UserRow | None = None,
 ) -> tuple[Call, list[Tensor]]:
-    """`row` is a user's own, if any. `adopt` makes tensors of the inputs that are not yet."""
+    """The call and its flat inputs. `adopt` makes tensors of the inputs that are not yet."""
     donors = None if row else _dtype_donors(name, *map(type, inputs))
     sizes = None
     try:

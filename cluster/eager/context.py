@@ -14,7 +14,7 @@ from cluster.core.errors import (
     InternalError,
     InvalidArgumentError,
 )
-from cluster.eager.binding import bind_to, call_for
+from cluster.eager.binding import bind, call_for
 from cluster.eager.call import Call, Runner
 from cluster.eager.custom_device import CustomDevice, Op
 from cluster.eager.handlers import Handler, Handlers
@@ -149,7 +149,7 @@ class Context:
             if target in self._devices.physical and name not in self._rows:
                 return self._launch(call_for(name, dtypes, attrs), values, target)
 
-        call, tensors = bind_to(self._rows.get(name), name, inputs, attrs, self._on_host)
+        call, tensors = bind(name, inputs, attrs, self._on_host, self._rows.get(name))
         for tensor in tensors:
             self._check_own(tensor)
         custom = self._devices.custom_for(name, tensors, requested)
@@ -197,10 +197,7 @@ class Context:
         signature = signature_for(name, inputs, outputs, attrs, stateful)
         _check_callable(f"the kernel of {name}", function)
         if gradient is not None:
-            from cluster.eager.user_gradients import rule_for  # gradients build on the context
-
             _check_callable(f"the gradient of {name}", gradient)
-            gradient = rule_for(signature, gradient)
         self._handlers.add_op(signature, function)
         if inputs is None and gradient is None:
             self._rows.pop(name, None)
@@ -211,7 +208,7 @@ class Context:
         self, name: str, inputs: Sequence[Any], attrs: Mapping[str, Any] | None
     ) -> tuple[Call, list[Tensor]]:
         """Internal: an op's call and its flat inputs, for the user's own ops too."""
-        return bind_to(self._rows.get(name), name, inputs, attrs, self._on_host)
+        return bind(name, inputs, attrs, self._on_host, self._rows.get(name))
 
     def runner(self, call: Call) -> Runner:
         """Internal: a function from flat arrays to flat arrays, by the first handler to take it."""

@@ -21,8 +21,8 @@ class UserRow(Row):
     """Its kernel is with the context's handlers. It caches its own calls, and so frees them."""
 
     def __init__(self, signature: Signature, gradient: Callable[..., Any] | None) -> None:
-        super().__init__(signature.name, gradient=gradient, host_only=True)
-        self._signature = signature
+        super().__init__(signature.name, host_only=True)
+        self._signature, self.user_gradient = signature, gradient
         self.calls: dict[tuple[Any, ...], Call] = {}
 
     @property

@@ -85,7 +85,7 @@ def test_a_users_gradient_is_called_once_and_checked():
     _, grads = derive([ctx.tensor(X), ctx.tensor(X)])
     assert ([each.numpy().tolist() for each in grads], calls) == ([[3, 12], [0, 0]], [3])
     ctx.add_op("Lift", np.add, inputs=2, gradient=lambda g, x, y: (ops.sum(g), g))
-    with pytest.raises(errors.InvalidArgumentError, match="gradient of Lift gave float32"):
+    with pytest.raises(errors.InvalidArgumentError, match="gradient of Lift must give"):
         derive([ctx.tensor(X), ctx.tensor(X)])
 
 
