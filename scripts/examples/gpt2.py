@@ -18,7 +18,7 @@ def main(worker, model, prefix, prompt, new_tokens):
     say = print if worker.index == 0 else lambda *_: None
     say(f"fetching {model} from Hugging Face, unless it is cached")
     config = json.loads(Path(hf_hub_download(model, "config.json")).read_bytes())
-    tokenizer = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json")).compile()
     tokens = tokenizer.encode(str(prompt)).ids or [config["bos_token_id"]]
     if len(tokens) + new_tokens > config["n_positions"]:
         raise errors.InvalidArgumentError(

@@ -68,7 +68,7 @@ def test_gpt2_runs_and_saves_on_two_hosts_then_opens_on_three_and_in_tensorflow(
     expected = reference_logits(weights, tokens)
     np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-3)
     assert np.array_equal(logits, same_logits)
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
     assert tokenizer.decode([*tokens, int(expected[-1].argmax())]) in said
 
     restoring = podslice_job(hosts=3)
