@@ -8,6 +8,7 @@ import numpy as np
 from cluster.core.dtypes import Array, Shape
 from cluster.core.errors import InvalidArgumentError
 from cluster.eager.kernels._indexing import (
+    along,
     assign,
     read_int,
     read_shape,
@@ -48,7 +49,7 @@ def _gather(xp: Namespace, params: Array, indices: Array, axis: int, batch: int)
     require_below(xp, indices, "indices", size)
     if batch == 0:
         if xp is np and not params.flags.c_contiguous:  # np.take would copy all of it first
-            return params[(*[slice(None)] * axis, indices, ...)]
+            return params[along(axis, indices)]
         return xp.take(params, indices, axis)
     batches = math.prod(before[:batch])
     blocks = params.reshape(batches, -1, size, math.prod(after))
@@ -127,16 +128,18 @@ def _scatter(
 ) -> Any:
     """Updates apply in order: repeats of an index add up, or the last one stays."""
     ignore_bad = _ignores_bad_indices(policy)
-    require_rank(indices, "indices", 2)
     expected = _indexed_shape(indices, scratch.shape)
     if updates.shape != expected:
         raise InvalidArgumentError(f"'updates' must have shape {expected}, not {updates.shape}")
+    if indices.shape == (0,) and len(scratch) == 0:
+        return scratch
+    require_rank(indices, "indices", 2)
+    if indices.shape[-1] == 0:
+        raise InvalidArgumentError("each index must name at least one axis")
     if scratch.size == 0:
         if indices.size or updates.size:
             raise InvalidArgumentError("cannot scatter into an empty tensor")
         return scratch
-    if indices.shape[-1] == 0:
-        raise InvalidArgumentError("each index must name at least one axis")
     rows = _rows(xp, indices, scratch.shape, ignore_bad)
     table: Any = scratch.reshape(math.prod(scratch.shape[: indices.shape[-1]]), -1)
     updates = updates.reshape(len(rows), table.shape[1])

@@ -80,10 +80,10 @@ def split_by_sizes(
     axis = resolve_axis(split_dim.item(), value.ndim)
     requested = read_ints(size_splits, "size_splits", num_split)
     sizes = list(requested)
-    if -1 in sizes:
+    if -1 in sizes and num_split > 1:
         sizes[sizes.index(-1)] = value.shape[axis] - sum(sizes) - 1
     if min(sizes) < 0 or sum(sizes) != value.shape[axis]:
         raise InvalidArgumentError(
-            f"the sizes {requested} must add up to that of axis {axis}; only one may be -1"
+            f"the sizes {requested} must add up to that of axis {axis}; one of several may be -1"
         )
     return _parts(value, axis, sizes)

@@ -5,13 +5,16 @@ from typing import Any
 import numpy as np
 
 from cluster.core.dtypes import STRING, Array
-from cluster.core.errors import InvalidArgumentError
-from cluster.eager.kernels._indexing import require_below, zeros
+from cluster.core.errors import InvalidArgumentError, UnimplementedError
+from cluster.eager.kernels._indexing import require_below, require_rank, zeros
 from cluster.eager.table import Namespace, kernel
 
 
 @kernel("Where", host_only=True)
 def where(xp: Namespace, condition: Array) -> Any:
+    if condition.dtype == np.float16:
+        raise UnimplementedError("as in TensorFlow, a CPU takes no float16: cast it to bool first")
+    require_rank(condition, "condition", 1)
     return np.argwhere(condition).astype(np.int64, copy=False)
 
 

@@ -166,12 +166,10 @@ def strided_slice_grad(
 
 @kernel("ReverseV2")
 def reverse(xp: Namespace, tensor: Array, axis: Array) -> Any:
-    if tensor.ndim == 0 or tensor.size == 0:
-        return tensor
     axes = [resolve_axis(each, tensor.ndim) for each in read_ints(axis, "axis")]
     if len(set(axes)) != len(axes):
         raise InvalidArgumentError(f"'axis' names an axis twice: {axes}")
-    return xp.flip(tensor, tuple(axes))
+    return xp.flip(tensor, tuple(axes)) if axes else tensor
 
 
 @kernel("ReverseSequence")
