@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from cluster import checkpoint as checkpoint
+    from cluster import devices as devices
     from cluster import errors as errors
     from cluster import ops as ops
     from cluster.config import JobConfig as JobConfig
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from cluster.layout import Layout as Layout
     from cluster.layout import Mesh as Mesh
 
-_MODULES = ("checkpoint", "errors", "ops")
+_MODULES = ("checkpoint", "devices", "errors", "ops")
 _HOMES = {
     "RESOURCE": "cluster.core.dtypes",
     "Context": "cluster.eager",

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import TypeAlias
 
-from cluster.checkpoint.storage import storage_for
+from cluster.checkpoint.storage import MOUNTS, storage_for
 from cluster.core.errors import InvalidArgumentError, UnimplementedError
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -20,6 +20,8 @@ def as_path(value: PathLike) -> str:
     path = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(path, str) or not path or "\0" in path:
         raise InvalidArgumentError(f"{value!r} is not a path: give one such as 'runs/ckpt-1'")
+    if path.startswith(tuple(MOUNTS)):
+        return path
     if _URL.match(path):
         raise UnimplementedError(f"{path} is a URL: give a path on a mounted file system")
     if os.path.isabs(path):

@@ -72,11 +72,13 @@ class Storage(Protocol):
 
 
 _LOCAL_DISK = LocalDisk()
+MOUNTS: dict[str, Storage] = {}  # by the start of the paths that each holds, such as "name://"
 
 
 def storage_for(path: str) -> Storage:
     """The storage that holds `path`, which has been through `paths.as_path`."""
-    return _LOCAL_DISK
+    mounted = (storage for root, storage in list(MOUNTS.items()) if path.startswith(root))
+    return next(mounted, _LOCAL_DISK)
 
 
 def read_range(source: Source, offset: int, size: int) -> bytes:
