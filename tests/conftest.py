@@ -5,8 +5,8 @@ a Ray of its own (`LocalRay`, with `add_node` and `kill_node`) runs its driver w
 """
 
 import os
-import socket
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
