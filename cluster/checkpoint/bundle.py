@@ -3,16 +3,15 @@
 import math
 import sys
 from collections.abc import Mapping
-from contextlib import closing
 from functools import partial
 
 from google.protobuf.message import DecodeError
 
-from cluster.checkpoint import slices, strings, table
-from cluster.checkpoint.data_in import Extent, check_within, damaged
+from cluster.checkpoint import slices, strings, table, variants
+from cluster.checkpoint.data_in import Coded, Extent, Location, check_within, damaged, open_file
 from cluster.checkpoint.paths import data_file, index_file
-from cluster.checkpoint.reader import Location, Reader, StoredTensor, TensorInfo
-from cluster.checkpoint.storage import read_range, size_of_file, storage_for
+from cluster.checkpoint.reader import Reader, StoredTensor, TensorInfo
+from cluster.checkpoint.storage import read_range
 from cluster.checkpoint.tiling import Tiling
 from cluster.core import boxes
 from cluster.core.boxes import Box
@@ -76,7 +75,8 @@ class Index:
             raise damaged(self.path, f"an entry claims {size} bytes at {offset} of shard {shard}")
         if shard not in self._files:
             path = data_file(self.prefix, shard, self.shard_count)
-            self._files[shard] = path, size_of_file(path)
+            with open_file(path) as source:
+                self._files[shard] = path, source.size
         path, file_size = self._files[shard]
         extent = Extent(path, offset, size, entry.crc32c, self.big_endian != NATIVE_BIG_ENDIAN)
         check_within(extent, file_size)
@@ -84,10 +84,16 @@ class Index:
 
 
 class BundleReader(Reader):
+    format = "bundle"
+
     def __init__(self, prefix: str) -> None:
         super().__init__(prefix)
         self._index = Index(prefix)
         self._tilings: dict[tuple[Box, ...], Tiling] = {}  # shared by tensors that are cut alike
+
+    def files(self) -> list[str]:
+        count = self._index.shard_count
+        return [self._index.path, *(data_file(self.path, shard, count) for shard in range(count))]
 
     def keys(self) -> list[str]:
         return [slices.decode_name(key) for key in self._index.entries if key[0]]
@@ -120,21 +126,24 @@ class BundleReader(Reader):
 
 
 def _locate(index: Index, piece: BundleEntryProto, info: TensorInfo, box: Box) -> Location:
-    assert not isinstance(info.dtype, Opaque)
-    shape = boxes.shape_of(box)
-    count, is_text = math.prod(shape), info.dtype == STRING
-    plausible = piece.size >= count if is_text else piece.size == count * info.dtype.itemsize
+    shape, dtype = boxes.shape_of(box), info.dtype
+    count = math.prod(shape)
+    if isinstance(dtype, Opaque) or dtype == STRING:
+        decode = variants.digests if isinstance(dtype, Opaque) else _read_strings
+        plausible = piece.size >= count
+    else:
+        decode, plausible = None, piece.size == count * dtype.itemsize
     if not plausible or tuple([dim.size for dim in piece.shape.dim]) != shape:
         raise damaged(index.path, f"{piece.size:,} stored bytes are not {slices.describe(box)}")
     extent = index.extent(piece)
-    if is_text:
-        return partial(_read_strings, extent, count, ">" if index.big_endian else "<")
+    if decode:
+        return Coded(extent, partial(decode, extent, count, ">" if index.big_endian else "<"))
     return extent
 
 
 def _read_strings(extent: Extent, count: int, byte_order: str) -> Array:
     assert extent.masked_crc is not None
-    with closing(storage_for(extent.file).open(extent.file)) as source:
+    with open_file(extent.file) as source:
         stored = read_range(source, extent.offset, extent.size)
     try:
         return strings.decode(stored, count, extent.masked_crc, byte_order)

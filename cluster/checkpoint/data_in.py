@@ -1,11 +1,11 @@
 """Moves stored pieces from files into arrays, checking them on the way."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from cluster.core.errors import DataLossError, Error, FailedPreconditionError
 
 _SMALL_BYTES = 64 << 10  # up to here a copy costs less than a system call
 _MAX_GAP_BYTES = 4 << 10  # read over, to keep small pieces in one call
+_E = TypeVar("_E", bound=Error)
 
 
 class Extent(NamedTuple):
@@ -31,6 +32,17 @@ class Extent(NamedTuple):
     masked_crc: int | None
     swapped: bool = False  # stored in the byte order that is not this machine's
     version: Hashable = None  # the file's, where no checksum would show that it was replaced
+
+
+@dataclass(frozen=True, slots=True)
+class Coded:
+    """A piece that is not raw bytes. `load` checks it and decodes it into a flat array."""
+
+    extent: Extent | None  # None inside a table
+    load: Callable[[], Array]
+
+
+Location: TypeAlias = Extent | Coded
 
 
 @dataclass(slots=True)
@@ -72,7 +84,17 @@ def naming(name: str) -> Iterator[None]:
 
 
 def with_name(name: str, error: Error) -> Error:
-    return type(error)(f"cannot read tensor {name!r}: {error}")
+    return blame(type(error)(f"cannot read tensor {name!r}: {error}"), file_at_fault(error))
+
+
+def blame(error: _E, file: str | None) -> _E:
+    """Records which file an error is about, so that a report can list the files."""
+    error.__dict__.setdefault("file", file)
+    return error
+
+
+def file_at_fault(error: Error) -> str | None:
+    return getattr(error, "file", None)
 
 
 def read_all(reads: Sequence[Read]) -> None:
@@ -104,7 +126,7 @@ def _read_span(extent: Extent, wanted: Wanted, span: Box, start: int) -> tuple[i
     dtype = wanted.targets[0][1].dtype
     staging = np.empty(CHUNK_BYTES // dtype.itemsize, dtype)  # takes no memory until touched
     crc, offset = 0, start
-    with naming(wanted.name), _opened(extent) as source:
+    with naming(wanted.name), opened(extent) as source:
         for box in split(span, len(staging)):
             count = boxes.size_of(box)
             owner, values, needed = _landing_place(wanted, box)
@@ -116,7 +138,7 @@ def _read_span(extent: Extent, wanted: Wanted, span: Box, start: int) -> tuple[i
                 if extent.masked_crc is not None:
                     crc = crc32c(buffer, crc)
                 if extent.swapped:
-                    _swap_bytes(values)
+                    swap_bytes(values)
                 wanted.deliver(box, values, done=owner)
             offset += count * dtype.itemsize
     return crc, offset - start
@@ -154,7 +176,7 @@ def _batches(reads: Sequence[Read]) -> list[list[Read]]:
 def _read_batch(batch: list[Read]) -> None:
     (first, wanted), (last, _) = batch[0], batch[-1]
     staging = np.empty(last.offset + last.size - first.offset, np.uint8).data
-    with naming(wanted.name), _opened(first) as source:
+    with naming(wanted.name), opened(first) as source:
         source.read_into(first.offset, staging)
     for extent, wanted in batch:
         start = extent.offset - first.offset
@@ -163,30 +185,55 @@ def _read_batch(batch: list[Read]) -> None:
             raise _damage(extent, wanted)
         values: Array = np.ndarray(boxes.shape_of(wanted.box), wanted.targets[0][1].dtype, stored)
         if extent.swapped:
-            _swap_bytes(values)
+            swap_bytes(values)
         wanted.deliver(wanted.box, values)
 
 
 @contextmanager
-def _opened(extent: Extent) -> Iterator[Source]:
-    with closing(storage_for(extent.file).open(extent.file)) as source:
+def open_file(path: str) -> Iterator[Source]:
+    try:
+        with closing(storage_for(path).open(path)) as source:
+            yield source
+    except Error as error:
+        blame(error, path)
+        raise
+
+
+@contextmanager
+def opened(extent: Extent) -> Iterator[Source]:
+    with open_file(extent.file) as source:
         if extent.version not in (None, source.version):
             raise FailedPreconditionError(f"{extent.file} changed after it was opened: reopen it")
         yield source
 
 
-def _swap_bytes(values: Array) -> None:
+def swap_bytes(values: Array) -> None:
     width = values.itemsize // (2 if values.dtype.kind == "c" else 1)
     values.reshape(-1).view(f"u{width}").byteswap(inplace=True)
 
 
 def _damage(extent: Extent, wanted: Wanted) -> Error:
+    return with_name(wanted.name, bad_checksum(extent))
+
+
+def bad_checksum(extent: Extent) -> DataLossError:
     reason = f"the {extent.size:,} bytes at {extent.offset:,} fail their checksum"
-    return with_name(wanted.name, damaged(extent.file, reason))
+    return damaged(extent.file, reason)
 
 
 def damaged(file: str, reason: object) -> DataLossError:
-    return DataLossError(f"{file} is damaged: {reason}. Use another copy, or an earlier checkpoint")
+    cure = "Use another copy, or an earlier checkpoint"
+    return blame(DataLossError(f"{file} is damaged: {reason}. {cure}"), file)
+
+
+def check_apart(path: str, locations: Iterable[Location]) -> None:
+    """Pieces that share bytes would let a small file claim a tensor of any size."""
+    file, end = "", 0
+    extents = (each if isinstance(each, Extent) else each.extent for each in locations)
+    for home, offset, size in sorted(each[:3] for each in extents if each and each.size):
+        if home == file and offset < end:
+            raise damaged(path, f"two pieces claim byte {offset:,} of {file}")
+        file, end = home, offset + size
 
 
 def check_within(extent: Extent, file_size: int) -> None:

@@ -1,5 +1,6 @@
 """TensorFlow's V1 checkpoints: tables that hold the values themselves, as protos."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,8 +9,8 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from cluster.checkpoint import slices
-from cluster.checkpoint.data_in import damaged
-from cluster.checkpoint.reader import Location, Reader, StoredTensor, TensorInfo
+from cluster.checkpoint.data_in import Coded, Location, damaged
+from cluster.checkpoint.reader import Reader, StoredTensor, TensorInfo
 from cluster.checkpoint.table import MAX_SNAPPY_RATIO, Table
 from cluster.checkpoint.tiling import Tiling
 from cluster.core import boxes
@@ -46,8 +47,11 @@ class _Piece(NamedTuple):
 
 
 class LegacyReader(Reader):
+    format = "V1"
+
     def __init__(self, path: str, files: Sequence[str]) -> None:
         super().__init__(path)
+        self._files = list(files)
         self._listed: dict[str, list[tuple[Table, SavedSliceMeta]]] = {}
         for table in map(Table, files):
             try:
@@ -58,6 +62,9 @@ class LegacyReader(Reader):
                 raise damaged(table.path, "it has no V1 checkpoint's list of tensors")
             for tensor in header.meta.tensor:
                 self._listed.setdefault(tensor.name, []).append((table, tensor))
+
+    def files(self) -> list[str]:
+        return list(self._files)
 
     def keys(self) -> list[str]:
         return sorted(self._listed)
@@ -76,15 +83,18 @@ class LegacyReader(Reader):
             except ValueError as error:
                 raise damaged(table.path, error) from None
         dtype = from_code(first.type)
+        claimed: Counter[Table] = Counter()
+        for piece in pieces:
+            claimed[piece.table] += boxes.size_of(piece.box)
 
         def locate(position: int) -> Location:
             table, extents, box = pieces[position]
             if name_of(dtype) not in _FIELDS:
                 raise UnimplementedError(f"{table.path} is a V1 file, which holds no {dtype}")
-            count = boxes.size_of(box)
-            if count > table.size * MAX_SNAPPY_RATIO:
-                raise damaged(table.path, f"it is too short for {count:,} values")
-            return partial(_read, table, slices.piece_key(name.encode(), extents), dtype, count)
+            if claimed[table] > table.size * MAX_SNAPPY_RATIO:
+                raise damaged(table.path, f"it is too short for {claimed[table]:,} values")
+            key = slices.piece_key(name.encode(), extents)
+            return Coded(None, partial(_read, table, key, dtype, boxes.size_of(box)))
 
         tiling = Tiling([piece.box for piece in pieces])
         return StoredTensor(TensorInfo(shape, dtype), tiling, locate)

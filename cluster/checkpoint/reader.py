@@ -3,24 +3,33 @@
 import difflib
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
-from cluster.checkpoint.data_in import Extent, Wanted, damaged, naming, read_all, with_name
+from cluster.checkpoint.data_in import (
+    Extent,
+    Location,
+    Wanted,
+    check_apart,
+    damaged,
+    naming,
+    read_all,
+    with_name,
+)
 from cluster.checkpoint.indexing import window_of
 from cluster.checkpoint.slices import describe, fits
+from cluster.checkpoint.streams import Cursor, side_by_side
 from cluster.checkpoint.threads import run_all
-from cluster.checkpoint.tiling import Tiling
+from cluster.checkpoint.tiling import Tiling, split
 from cluster.core import boxes, errors
 from cluster.core.boxes import Box
-from cluster.core.dtypes import Array, DType, Opaque, Shape, name_of
+from cluster.core.dtypes import STRING, Array, DType, Opaque, Shape, name_of
 
-# Raw bytes in a file, or a function that checks and decodes the piece into a flat array.
-Location: TypeAlias = Extent | Callable[[], Array]
 _Plan: TypeAlias = dict[tuple[str, int], tuple[Location, Wanted]]
 _MAX_NAMES_TO_SUGGEST_FROM = 2000
 
@@ -42,6 +51,8 @@ class StoredTensor:
 class Reader(ABC):
     """An open checkpoint. Threads may share it. It keeps no file open between calls."""
 
+    format: ClassVar[str]
+
     def __init__(self, path: str) -> None:
         self.path = path
         self._tensors: dict[str, StoredTensor] = {}
@@ -49,6 +60,10 @@ class Reader(ABC):
     @abstractmethod
     def keys(self) -> list[str]:
         """The names of the tensors."""
+
+    @abstractmethod
+    def files(self) -> list[str]:
+        """The files that make up the checkpoint."""
 
     @abstractmethod
     def _find(self, name: str) -> StoredTensor | None: ...
@@ -75,15 +90,10 @@ class Reader(ABC):
         box, selection = window_of(index, info.shape, name)
         plan: _Plan = {}
         wanted = self._add_to_plan(plan, name, box)  # first, so that a false size is not allocated
-        assert not isinstance(info.dtype, Opaque)
-        try:
-            array = np.empty(boxes.shape_of(box), info.dtype)
-        except ValueError:
-            raise with_name(name, damaged(self.path, f"no array has shape {info.shape}")) from None
-        except MemoryError:
-            raise errors.ResourceExhaustedError(
-                f"{describe(box)} of tensor {name!r} does not fit in memory: read it in windows"
-            ) from None
+        if len(plan) > 1:
+            with naming(name):
+                check_apart(self.path, (location for location, _ in plan.values()))
+        array = self._allocate(name, box)
         for piece in wanted:
             piece.targets.append((box, array))
         _carry_out(plan)
@@ -110,6 +120,64 @@ class Reader(ABC):
                     f"array of shape {shape}; this one is {name_of(array.dtype)} {array.shape}"
                 )
         _carry_out(plan)
+
+    def stream(self, name: str, piece: Box, chunk_bytes: int) -> Iterator[tuple[Box, Array]]:
+        """One of `pieces(name)`, read once, as fresh row-major chunks with their boxes.
+
+        Its checksum is tested before the last chunk, so trust none until that one has come.
+        Strings come in one chunk. So do variants, as a digest of each element.
+        """
+        tensor = self._tensor(name)
+        if (position := tensor.tiling.positions.get(piece)) is None:
+            raise errors.InvalidArgumentError(
+                f"{describe(piece)} is not a stored piece of tensor {name!r}: pieces() lists them"
+            )
+        dtype, size = _array_dtype(tensor.info), boxes.size_of(piece)
+        with naming(name):
+            location = tensor.locate(position)
+        if not size:
+            self._allocate(name, piece)
+        limit = size if dtype == STRING else chunk_bytes // dtype.itemsize
+        with closing(Cursor(name, piece, dtype, location)) as cursor:
+            for box in split(piece, max(1, limit)):
+                yield box, cursor.take(box)
+
+    def chunks(self, name: str, chunk_bytes: int) -> Iterator[tuple[Box, Array]]:
+        """Like `stream`, but for the whole tensor, however it is cut. Each piece is read once."""
+        info, located = self.info(name), self._locate_all(name)
+        whole, dtype = boxes.whole(info.shape), _array_dtype(info)
+        if 0 in info.shape:
+            yield whole, self._allocate(name, whole)
+            return
+        cursors = [Cursor(name, box, dtype, location) for box, location in located]
+        limit = boxes.size_of(whole) if dtype == STRING else chunk_bytes // dtype.itemsize
+        yield from side_by_side(cursors, whole, dtype, max(1, limit))
+
+    def check_sizes(self, name: str) -> None:
+        """Raises unless the files have room for all of the tensor. It reads no data."""
+        self._locate_all(name)
+
+    def _locate_all(self, name: str) -> list[tuple[Box, Location]]:
+        tensor = self._tensor(name)
+        whole = boxes.whole(tensor.info.shape)
+        if not boxes.size_of(whole):
+            self._allocate(name, whole)
+        positions = self._covering(name, tensor.tiling, whole)
+        with naming(name):
+            located = [(tensor.tiling.pieces[at], tensor.locate(at)) for at in positions]
+            check_apart(self.path, (location for _, location in located))
+        return located
+
+    def _allocate(self, name: str, box: Box) -> Array:
+        info = self.info(name)
+        try:
+            return np.empty(boxes.shape_of(box), _array_dtype(info))
+        except ValueError:
+            raise with_name(name, damaged(self.path, f"no array has shape {info.shape}")) from None
+        except MemoryError:
+            raise errors.ResourceExhaustedError(
+                f"{describe(box)} of tensor {name!r} does not fit in memory: read it in windows"
+            ) from None
 
     def _tensor(self, name: str) -> StoredTensor:
         if tensor := self._tensors.get(name):
@@ -156,13 +224,17 @@ class Reader(ABC):
         return positions
 
 
+def _array_dtype(info: TensorInfo) -> np.dtype[Any]:
+    return STRING if isinstance(info.dtype, Opaque) else info.dtype
+
+
 def _carry_out(plan: _Plan) -> None:
     raw, decoded = [], []
     for location, wanted in plan.values():
         if isinstance(location, Extent):
             raw.append((location, wanted))
         else:
-            decoded.append(partial(_decode, location, wanted))
+            decoded.append(partial(_decode, location.load, wanted))
     read_all(raw)
     run_all(decoded)
 

@@ -9,13 +9,12 @@ import math
 import os
 import sys
 from collections.abc import Hashable
-from contextlib import closing
 from typing import Any, NamedTuple
 
-from cluster.checkpoint.data_in import Extent, check_within, damaged
+from cluster.checkpoint.data_in import Extent, check_within, damaged, open_file
 from cluster.checkpoint.reader import Reader, StoredTensor, TensorInfo
 from cluster.checkpoint.slices import check_shape
-from cluster.checkpoint.storage import read_file, read_range, storage_for
+from cluster.checkpoint.storage import read_file, read_range
 from cluster.checkpoint.tiling import Tiling
 from cluster.core import boxes
 from cluster.core.dtypes import Opaque, Shape, as_dtype
@@ -23,8 +22,9 @@ from cluster.core.errors import DataLossError, UnimplementedError
 
 SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".safetensors.index.json"
-_MAX_JSON_BYTES = 100_000_000  # the format's own limit for a header
-_DTYPES = {
+METADATA = "__metadata__"
+MAX_JSON_BYTES = 100_000_000  # the format's own limit for a header
+DTYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
     "C64": "complex64",
@@ -48,17 +48,17 @@ class _Entry(NamedTuple):
 class _File:
     def __init__(self, path: str) -> None:
         self.path = path
-        with closing(storage_for(path).open(path)) as source:
+        with open_file(path) as source:
             self._size = source.size
             self._version: Hashable = source.version
             head = read_range(source, 0, min(8, source.size))
             if head == b"version ":
                 raise DataLossError(f"{path} is a Git LFS pointer: run `git lfs pull` beside it")
             length = int.from_bytes(head, "little")
-            if length > min(source.size - 8, _MAX_JSON_BYTES):
+            if length > min(source.size - 8, MAX_JSON_BYTES):
                 raise damaged(path, "it is truncated, or is not a safetensors file")
             header = _parse_object(read_range(source, 8, length), path)
-        header.pop("__metadata__", None)
+        self.metadata = header.pop(METADATA, None)
         self._data_start = 8 + length
         self.entries = {name: self._entry(name, fields) for name, fields in header.items()}
         end = 0
@@ -81,11 +81,11 @@ class _File:
         if name not in self.entries:
             raise damaged(self.path, "it lacks this tensor, which its index says it holds")
         start, stop, code, shape = self.entries[name]
-        if code not in _DTYPES:
+        if code not in DTYPES:
             raise UnimplementedError(
-                f"{self.path} stores it as {code}: convert it to one of {', '.join(_DTYPES)}"
+                f"{self.path} stores it as {code}: convert it to one of {', '.join(DTYPES)}"
             )
-        dtype = as_dtype(_DTYPES[code])
+        dtype = as_dtype(DTYPES[code])
         assert not isinstance(dtype, Opaque)
         try:
             size = math.prod(check_shape(shape)) * dtype.itemsize
@@ -106,6 +106,8 @@ class _File:
 class SafetensorsReader(Reader):
     """Reads one file, or the files that an index names."""
 
+    format = "safetensors"
+
     def __init__(self, path: str) -> None:
         super().__init__(path)
         self._files: dict[str, _File] = {}
@@ -114,6 +116,14 @@ class SafetensorsReader(Reader):
         else:
             self._files[path] = _File(path)
             self._homes = dict.fromkeys(self._files[path].entries, path)
+
+    def files(self) -> list[str]:
+        return list(dict.fromkeys([self.path, *self._homes.values()]))
+
+    def metadata(self) -> dict[str, str]:
+        """The notes in the headers of the files that have been looked into."""
+        notes = [file.metadata for file in self._files.values() if isinstance(file.metadata, dict)]
+        return {key: text for each in notes for key, text in each.items() if isinstance(text, str)}
 
     def keys(self) -> list[str]:
         return sorted(self._homes)
@@ -127,7 +137,7 @@ class SafetensorsReader(Reader):
 
 
 def _read_weight_map(path: str) -> dict[str, str]:
-    weight_map = _parse_object(read_file(path, _MAX_JSON_BYTES), path).get("weight_map")
+    weight_map = _parse_object(read_file(path, MAX_JSON_BYTES), path).get("weight_map")
     if not isinstance(weight_map, dict):
         raise damaged(path, "it has no weight_map")
     for name, file in weight_map.items():

@@ -12,11 +12,12 @@ footer  metaindex handle, index handle, zeros up to 40 bytes, the magic number
 import bisect
 import struct
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 
 from cluster.checkpoint import varint
 from cluster.checkpoint.checksum import crc32c, mask
-from cluster.checkpoint.storage import Source, read_range, storage_for
+from cluster.checkpoint.data_in import open_file
+from cluster.checkpoint.storage import Source, read_range
 from cluster.core.errors import DataLossError
 
 MAX_SNAPPY_RATIO = 32  # Snappy's longest copy makes 64 bytes from 3
@@ -158,7 +159,7 @@ class Table:
 
     @contextmanager
     def _opened(self) -> Iterator[Source]:
-        with closing(storage_for(self.path).open(self.path)) as source, _checked(self.path):
+        with open_file(self.path) as source, _checked(self.path):
             yield source
 
     def _read_block(self, source: Source, handle: Handle) -> dict[bytes, bytes]:

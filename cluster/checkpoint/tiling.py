@@ -86,8 +86,8 @@ class Tiling:
 
     def covering(self, window: Box) -> tuple[list[int], int]:
         """The pieces to read for `window`, and how many elements they lack, if none overlap."""
-        if window in self._positions:
-            return [self._positions[window]], 0
+        if window in self.positions:
+            return [self.positions[window]], 0
         recent = self._recent
         if recent is None or recent[0] != window:
             positions = self.touching(window)
@@ -97,7 +97,7 @@ class Tiling:
         return recent[1]
 
     @cached_property
-    def _positions(self) -> dict[Box, int]:
+    def positions(self) -> dict[Box, int]:
         return {box: position for position, box in enumerate(self.pieces)}
 
     @cached_property
