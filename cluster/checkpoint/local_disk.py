@@ -10,7 +10,11 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+from cluster.checkpoint.locks import FileLock
 from cluster.core import errors
+
+LOCK_SUFFIX = ".podslice-lock"
+LOCK_SECONDS = 300.0
 
 _NO_SPACE = (errors.ResourceExhaustedError, "free some space, or save elsewhere")
 _NO_RIGHT = (errors.FailedPreconditionError, "check the permissions, or use another directory")
@@ -30,7 +34,7 @@ _SYNC_FILE_RANGE_WRITE = 2
 
 
 @contextmanager
-def _explained(action: str, path: str) -> Iterator[None]:
+def explained(action: str, path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -59,7 +63,7 @@ def _fsync(descriptor: int) -> None:
 
 def _mode(path: str) -> int:
     """Zero if nothing is there. A path that cannot be looked at is an error, not an absence."""
-    with _explained("look at", path):
+    with explained("look at", path):
         try:
             return os.stat(path).st_mode
         except (FileNotFoundError, NotADirectoryError):
@@ -69,7 +73,7 @@ def _mode(path: str) -> int:
 class _Source:
     def __init__(self, path: str) -> None:
         self._path = path
-        with _explained("open", path):
+        with explained("open", path):
             # O_NONBLOCK, or opening a named pipe would wait forever.
             self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
             status = os.fstat(self._descriptor)
@@ -78,7 +82,7 @@ class _Source:
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         end = offset + len(buffer)
-        with _explained("read", self._path):
+        with explained("read", self._path):
             while offset < end:
                 count = os.preadv(self._descriptor, [buffer[offset - end :]], offset)
                 if not count:
@@ -94,12 +98,12 @@ class _Source:
 class _Sink:
     def __init__(self, path: str) -> None:
         self._path = path
-        with _explained("create", path):
+        with explained("create", path):
             self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
 
     def write_at(self, offset: int, buffers: Sequence[bytes | memoryview]) -> None:
         end = offset
-        with _explained("write", self._path):
+        with explained("write", self._path):
             for first in range(0, len(buffers), _MAX_BUFFERS):
                 end = self._write_all(end, buffers[first : first + _MAX_BUFFERS])
         # Start the disk now, so that `sync` has little left. Only a hint: `sync` reports errors.
@@ -118,7 +122,7 @@ class _Sink:
         return end
 
     def sync(self) -> None:
-        with _explained("write", self._path):
+        with explained("write", self._path):
             _fsync(self._descriptor)
 
     def close(self) -> None:
@@ -127,6 +131,8 @@ class _Sink:
 
 
 class LocalDisk:
+    can_rename = True
+
     def open(self, path: str) -> _Source:
         return _Source(path)
 
@@ -140,7 +146,7 @@ class LocalDisk:
         return stat.S_ISDIR(_mode(path))
 
     def names_in(self, directory: str) -> list[str]:
-        with _explained("list", directory):
+        with explained("list", directory):
             return sorted(os.listdir(directory))
 
     def canonical(self, path: str) -> str:
@@ -151,16 +157,16 @@ class LocalDisk:
             return
         parent = os.path.dirname(path)
         self.make_directories(parent)
-        with _explained("make the directory", path):
+        with explained("make the directory", path):
             os.makedirs(path, exist_ok=True)
         self.sync(parent)
 
     def rename(self, source: str, target: str) -> None:
-        with _explained(f"rename {source} to", target):
+        with explained(f"rename {source} to", target):
             os.replace(source, target)
 
     def link(self, source: str, target: str) -> bool:
-        with _explained(f"move {source} to", target):
+        with explained(f"move {source} to", target):
             try:
                 # A symbolic link may be relative, and would dangle in another directory.
                 os.link(os.path.realpath(source) if os.path.islink(source) else source, target)
@@ -171,7 +177,7 @@ class LocalDisk:
         return True
 
     def sync(self, path: str) -> None:
-        with _explained("sync", path):
+        with explained("sync", path):
             descriptor = os.open(path, os.O_RDONLY)
             try:
                 _fsync(descriptor)
@@ -192,14 +198,15 @@ class LocalDisk:
                 os.rmdir(directory)
 
     @contextmanager
-    def lock(self, directory: str) -> Iterator[None]:
-        with _explained("open", directory):
-            descriptor = os.open(directory, os.O_RDONLY)
+    def lock(self, path: str) -> Iterator[None]:
+        with explained("lock", path):
+            lock = FileLock.take(path + LOCK_SUFFIX, LOCK_SECONDS)
+        if lock is None:
+            raise errors.DeadlineExceededError(
+                f"another process has held {path}{LOCK_SUFFIX} for {LOCK_SECONDS:g} s: "
+                "end that process if it is stuck, or save elsewhere"
+            )
         try:
-            with suppress(OSError):  # not every file system has locks
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
             yield
         finally:
-            with suppress(OSError):  # closing is not enough if a fork shares the descriptor
-                fcntl.flock(descriptor, fcntl.LOCK_UN)
-            os.close(descriptor)
+            lock.release()

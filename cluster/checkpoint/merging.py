@@ -1,21 +1,23 @@
 """Joins bundles into one, without copying their data."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 
 from cluster.checkpoint import slices
 from cluster.checkpoint.bundle import NATIVE_BIG_ENDIAN, Index
-from cluster.checkpoint.commit import commit, discard_data
+from cluster.checkpoint.commit import install
 from cluster.checkpoint.data_in import damaged
+from cluster.checkpoint.debris import Workspace, discard_data
 from cluster.checkpoint.paths import PathLike, as_destination, as_path, index_file
-from cluster.checkpoint.storage import Storage, storage_for
+from cluster.checkpoint.storage import Storage, size_of_file, storage_for
 from cluster.checkpoint.threads import run_all
 from cluster.checkpoint.tiling import find_overlap
 from cluster.core.boxes import Box
 from cluster.core.dtypes import Shape
-from cluster.core.errors import Error, InvalidArgumentError
+from cluster.core.errors import DataLossError, Error, InvalidArgumentError, UnimplementedError
 from cluster.core.protos.tensor_bundle_pb2 import BundleEntryProto
 
 
@@ -25,14 +27,31 @@ def merge(parts: Iterable[PathLike], prefix: PathLike) -> None:
         raise InvalidArgumentError(f"merge takes a list of prefixes: try [{parts!r}]")
     prefix = as_destination(prefix)
     storage = storage_for(prefix)
+    if not storage.can_rename:
+        raise UnimplementedError(
+            f"merge moves files, and the storage of {prefix} cannot: merge on a disk, then upload"
+        )
     merged = _Merged()
     for part in parts:
         merged.add(Index(as_path(part)))
     entries = merged.finish()
-    storage.make_directories(os.path.dirname(prefix))
     run_all([partial(storage.sync, file) for file in merged.files])  # TensorFlow's writer does not
-    commit(prefix, list(merged.files), entries, merged.big_endian)
+    with closing(Workspace(prefix)) as space:
+        install(space, list(merged.files), entries, merged.big_endian)
     _discard_parts(storage, merged.shard_counts, prefix)
+
+
+def merge_indexes(parts: Sequence[tuple[str, str]]) -> dict[bytes, bytes]:
+    """The entries of a bundle whose shard i is the data file of `parts[i]`. No file changes.
+
+    A part is its data file, under any name, and its one-shard index. One that is short or
+    missing is refused.
+    """
+    merged = _Merged()
+    for shard, (data, index) in enumerate(parts):
+        merged.files[data] = shard
+        merged.add(Index(index.removesuffix(".index")), (data, size_of_file(data)))
+    return merged.finish()
 
 
 def _discard_parts(storage: Storage, shard_counts: dict[str, int], prefix: str) -> None:
@@ -66,8 +85,11 @@ class _Merged:
         self._entries: dict[bytes, bytes] = {}
         self._sliced: dict[bytes, _Sliced] = {}
         self._whole: dict[bytes, str] = {}  # the part that holds each unsliced tensor
+        self._data: tuple[str, int] | None = None
 
-    def add(self, index: Index) -> None:
+    def add(self, index: Index, data: tuple[str, int] | None = None) -> None:
+        """`data` is the path and size of the one data file, if the index does not imply it."""
+        self._data = data
         if self.files and index.entries and index.big_endian != self.big_endian:
             raise InvalidArgumentError(
                 f"{index.prefix} has another byte order than the parts before it: "
@@ -117,7 +139,16 @@ class _Merged:
             raise damaged(index.path, error) from None
 
     def _add_data(self, index: Index, key: bytes, entry: BundleEntryProto) -> None:
-        entry.shard_id = self.files.setdefault(index.extent(entry).file, len(self.files))
+        if self._data is None:
+            file = index.extent(entry).file
+        else:
+            file, size = self._data
+            if (end := entry.offset + entry.size) > size:
+                raise DataLossError(
+                    f"{file} has {size:,} bytes, but {end:,} were written: "
+                    "check the storage, and save again"
+                )
+        entry.shard_id = self.files.setdefault(file, len(self.files))
         self._entries[key] = entry.SerializeToString()
 
     def finish(self) -> dict[bytes, bytes]:

@@ -1,0 +1,84 @@
+"""Locks on files that exist only while they are held, or after their holder died."""
+
+import fcntl
+import os
+import time
+from contextlib import suppress
+
+_POLL_SECONDS = 0.005
+_HELD: set["FileLock"] = set()
+
+
+class FileLock:
+    """A file rather than its directory, which a network file system locks on one node only."""
+
+    def __init__(self, path: str, descriptor: int) -> None:
+        self.path = path
+        self.enforced = True  # false on a file system without locks
+        self._descriptor: int | None = descriptor
+        _HELD.add(self)
+
+    @classmethod
+    def take(cls, path: str, seconds: float = 0.0) -> "FileLock | None":
+        """None if a live holder keeps it for `seconds`."""
+        deadline = time.monotonic() + seconds
+        while True:
+            lock = cls(path, _open(path))
+            try:
+                while not lock._try():
+                    if time.monotonic() >= deadline:
+                        lock.release(remove=False)
+                        return None
+                    time.sleep(_POLL_SECONDS)
+                if lock._is_at_path():  # else the holder before us removed it
+                    return lock
+            except BaseException:
+                lock.release(remove=False)
+                raise
+            lock.release(remove=False)
+
+    def release(self, remove: bool = True) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        _HELD.discard(self)
+        if descriptor is not None:
+            with suppress(OSError):
+                if remove:
+                    os.unlink(self.path)
+            with suppress(OSError):
+                os.close(descriptor)
+
+    def _try(self) -> bool:
+        assert self._descriptor is not None
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        except OSError:
+            self.enforced = False
+        return True
+
+    def _is_at_path(self) -> bool:
+        assert self._descriptor is not None
+        try:
+            there = os.stat(self.path)
+            return not self.enforced or os.path.samestat(there, os.fstat(self._descriptor))
+        except FileNotFoundError:
+            return False
+
+
+def _open(path: str) -> int:
+    try:
+        return os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    except PermissionError:
+        if not os.path.exists(path):
+            raise
+        return os.open(path, os.O_RDONLY)  # another user's
+
+
+def _let_go_in_child() -> None:
+    """A forked data loader must not keep a lock alive after its holder has died."""
+    for lock in list(_HELD):
+        lock.release(remove=False)
+
+
+os.register_at_fork(after_in_child=_let_go_in_child)
