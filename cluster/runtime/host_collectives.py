@@ -12,6 +12,7 @@ from cluster.eager import Tensor
 from cluster.layout import Layout, Mesh
 from cluster.layout.hosts import Hosts
 from cluster.layout.moves import even_ranges
+from cluster.layout.teams import Term
 from cluster.runtime.run import MAIN, CurrentRun
 from cluster.spmd.collectives import COMBINERS, Collectives
 from cluster.spmd.site import HALVES
@@ -76,7 +77,7 @@ class HostCollectives:
         wide = array.astype(np.float32) if array.dtype in HALVES else array
         whole = Layout.for_shape(self._line_of_hosts, (), array.shape)
         result = Layout(whole.mesh, tuple(_AXIS if d == axis else None for d in range(array.ndim)))
-        terms = {((0,) * array.ndim, (self.index,)): wide}
+        terms: dict[Term, Array] = {((0,) * array.ndim, (self.index,)): wide}
         name = f"{name}[mean]" if op == "mean" else name
         [total] = self._collectives.reduce(
             terms, array.shape, whole, (_AXIS,), result, how, name

@@ -51,7 +51,7 @@ class MeshDevice(CustomDevice):
 
     def hold(self, shards: Shards) -> Tensor:
         for array in shards.blocks.values():
-            array.setflags(False)
+            array.setflags(write=False)
         return Tensor(self.context, self.name, shards.dtype, shards, self, shards.shape)
 
     def shards_of(self, tensor: Tensor) -> Shards:

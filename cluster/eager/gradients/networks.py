@@ -34,7 +34,8 @@ def _of_loss(step: Step, cotangents: list[Tensor | None]) -> Tensor:
 
 @gradient("SparseSoftmaxCrossEntropyWithLogits", keeps=Keeps.OUTPUTS)
 def _sparse_cross_entropy(step: Step, g: list[Tensor | None], index: int) -> Tensor:
-    return _of_loss(step, g) * step.outputs[1]
+    gradient: Tensor = _of_loss(step, g) * step.outputs[1]
+    return gradient
 
 
 @gradient("SoftmaxCrossEntropyWithLogits", keeps=Keeps.INPUTS)

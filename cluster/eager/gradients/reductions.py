@@ -43,7 +43,8 @@ def _extreme(step: Step, g: Tensor, index: int) -> Tensor:
     """Ties share equally. A NaN matches nothing, so 0 / 0 passes it on."""
     wide = _widened(_with_axes(step, g))
     winners = (step.inputs[0] == _with_axes(step, step.outputs[0])).astype(wide.dtype)
-    return (winners * (wide / winners.sum(_axes(step), keepdims=True))).astype(g.dtype)
+    gradient: Tensor = (winners * (wide / winners.sum(_axes(step), keepdims=True))).astype(g.dtype)
+    return gradient
 
 
 @gradient("Prod", keeps=Keeps.INPUTS)

@@ -19,7 +19,7 @@ def broadcast_labels(shapes: Sequence[Shape]) -> tuple[list[Labels], Labels]:
     except ValueError:
         listed = ", ".join(map(str, shapes))
         raise InvalidArgumentError(f"the shapes {listed} do not broadcast") from None
-    labelled = [
+    labelled: list[Labels] = [
         tuple(dim if shape[dim] == result[dim] else None for dim in range(-len(shape), 0))
         for shape in shapes
     ]
