@@ -17,7 +17,8 @@ from cluster.core import wording
 from cluster.core.errors import DeadlineExceededError, UnavailableError
 
 DEATHS = (RayActorError, OutOfMemoryError)
-_SLOW = {"write_bundles", "shut_down"}  # kept out of the way of the calls that must answer at once
+# These wait for disks, so they are kept out of the way of the calls that must answer at once.
+_SLOW = {"answer_probe", "write_bundles", "shut_down"}
 
 
 def death(host: int, error: RayError) -> UnavailableError:

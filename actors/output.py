@@ -6,7 +6,10 @@ The files outlast the process, so even the last words before a crash arrive.
 import logging
 import os
 import sys
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TypeAlias
 
 import ray
@@ -15,9 +18,11 @@ import ray
 # breaks as form feeds. Sharing the file keeps records and prints in order.
 RECORD_MARK = b"\x1epodslice\x1e"
 Offsets: TypeAlias = tuple[int, int]
+Record: TypeAlias = tuple[int, str]  # a log record's level and text
 _STREAMS = ("out", "err")
 MOST_BYTES_PER_READ = 1 << 20
 _POLL_SECONDS = 0.05
+_filtering = threading.Lock()
 
 
 class _RecordHandler(logging.Handler):
@@ -40,6 +45,34 @@ def capture(stem: str) -> None:
     log.setLevel(logging.INFO)
     log.addHandler(_RecordHandler())
     log.propagate = False
+
+
+@contextmanager
+def recording() -> Iterator[list[Record]]:
+    """What this thread logs, in a process whose output the driver does not read."""
+    records: list[Record] = []
+    thread = threading.get_ident()
+
+    def keep(record: logging.LogRecord) -> bool:
+        if record.thread == thread:
+            records.append((record.levelno, record.getMessage()))
+        return record.thread != thread
+
+    log = logging.getLogger("podslice")
+    if log.level != logging.INFO:
+        log.setLevel(logging.INFO)
+    with _filtering:  # a new list each time, since another thread may be going through the old
+        log.filters = [*log.filters, keep]
+    try:
+        yield records
+    finally:
+        with _filtering:
+            log.filters = [each for each in log.filters if each is not keep]
+
+
+def replay(records: list[Record]) -> None:
+    for level, text in records:
+        logging.getLogger("podslice").log(level, "%s", text)
 
 
 def flush() -> None:

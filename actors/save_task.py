@@ -4,30 +4,45 @@ from collections.abc import Sequence
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from actors import output
 from actors.hosts import RayHosts
-from cluster.core.errors import UnavailableError
+from cluster.core.errors import DeadlineExceededError, UnavailableError
+from cluster.runtime.keeper import KeeperLink
 from cluster.runtime.save_task import SaveReport, SaveRequest, run_save
+
+_GRACE_SECONDS = 60.0  # so that the task's own deadline, which names the late hosts, comes first
 
 
 @ray.remote(num_cpus=0, max_retries=0)
-def save_task(request: SaveRequest, workers: Sequence[Any]) -> SaveReport:
-    return run_save(request, RayHosts(workers))
+def save_task(
+    request: SaveRequest, workers: Sequence[Any], keeper: KeeperLink | None
+) -> tuple[SaveReport, list[output.Record]]:
+    with output.recording() as records:
+        return run_save(request, RayHosts(workers), keeper), records
 
 
-def launch(request: SaveRequest, workers: Sequence[Any]) -> SaveReport:
-    """Run it on the caller's node, which sees the same disks. Its waits have deadlines."""
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+def launch(
+    request: SaveRequest, workers: Sequence[Any], keeper: KeeperLink | None, node: str
+) -> SaveReport:
+    """Run it on the driver's `node`. It inherits the calling worker's `env` and `runtime_env`."""
+    there = NodeAffinitySchedulingStrategy(node, soft=False)
+    task = save_task.options(scheduling_strategy=there).remote(request, workers, keeper)
     try:
-        report: SaveReport = ray.get(
-            save_task.options(scheduling_strategy=here).remote(request, workers)
-        )
+        report, records = ray.get(task, timeout=request.timeout + _GRACE_SECONDS)
     except RayTaskError as error:
         raise error.cause from None
+    except GetTimeoutError:
+        ray.cancel(task, force=True, recursive=False)
+        raise DeadlineExceededError(
+            f"the save of {request.prefix} did not end within hang_timeout "
+            f"({request.timeout:g} s): check the storage, or allow longer"
+        ) from None
     except RayError as error:
         raise UnavailableError(
             f"the save task for {request.prefix} died ({type(error).__name__}): save again"
         ) from None
+    output.replay(records)
     return report

@@ -17,6 +17,7 @@ from cluster.core.errors import InvalidArgumentError
 from cluster.eager.threads import Threads
 from cluster.runtime.failure import Failure
 from cluster.runtime.host import Host
+from cluster.runtime.keeper import KeeperLink
 from cluster.runtime.paths import Paths
 from cluster.runtime.save_task import SaveReport, SaveRequest
 from cluster.runtime.transport import Message
@@ -28,11 +29,15 @@ serving: str | None = None  # in a worker's process, the name of its job's syste
 
 
 class RayTransport(RayHosts):
+    def __init__(self, workers: Sequence[Any], keeper: KeeperLink | None, driver_node: str) -> None:
+        super().__init__(workers)
+        self.keeper, self._driver_node = keeper, driver_node
+
     def send(self, host: int, message: Message) -> None:
         self.workers[host].deliver.remote(message)
 
     def run_save_task(self, request: SaveRequest) -> SaveReport:
-        return save_task.launch(request, self.workers)
+        return save_task.launch(request, self.workers, self.keeper, self._driver_node)
 
 
 class WorkerActor:
@@ -49,10 +54,13 @@ class WorkerActor:
         paths: Paths,
         workers: Sequence[Any],
         neighbours: int,
+        keeper: KeeperLink | None,
+        driver_node: str,
     ) -> Threads:
         global serving
         serving = system
-        self._host = Host(config, index, paths, RayTransport(workers), neighbours)
+        peers = RayTransport(workers, keeper, driver_node)
+        self._host = Host(config, index, paths, peers, neighbours)
         self._started = False
         return self._host.threads
 

@@ -3,23 +3,42 @@
 import logging
 import operator
 import os
-import re
+from functools import partial
 from typing import Any
 
-from cluster.checkpoint.state import read_state, write_state
-from cluster.core.errors import FailedPreconditionError, InvalidArgumentError
-from cluster.runtime.restorer import Restorer
+from cluster.checkpoint.directory import history, mark, name_of, record, step_of
+from cluster.checkpoint.retention import Retention
+from cluster.config.models import CheckpointsConfig
+from cluster.core.errors import (
+    DataLossError,
+    Error,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NotFoundError,
+)
+from cluster.runtime.disks import Disks
+from cluster.runtime.restorer import MismatchError, Restorer
 from cluster.runtime.run import MAIN, CurrentRun
 from cluster.runtime.saver import SaveHandle
 from cluster.runtime.snapshot import Snapshot
 from cluster.spmd import MeshDevice
 
 log = logging.getLogger("podslice")
+_RESTORE = "checkpoints.restore()"
 
 
 class Checkpoints:
-    def __init__(self, directory: str | None, device: MeshDevice, current: CurrentRun) -> None:
+    def __init__(
+        self,
+        directory: str | None,
+        device: MeshDevice,
+        current: CurrentRun,
+        disks: Disks,
+        config: CheckpointsConfig | None,
+    ) -> None:
         self._directory, self._device, self._current = directory, device, current
+        self._disks = disks
+        self._retention = Retention(config.keep, config.keep_every) if config else Retention()
 
     @property
     def directory(self) -> str:
@@ -34,47 +53,62 @@ class Checkpoints:
         """Start saving `state`, or the named variables, as `ckpt-STEP`. Every host calls it."""
         if isinstance(step, bool) or not hasattr(step, "__index__") or step < 0:
             raise InvalidArgumentError(f"a checkpoint's step is a whole number, not {step!r}")
-        name = f"ckpt-{operator.index(step)}"
+        step, saver = operator.index(step), self._current.get().saver
+        prefix = os.path.join(self.directory, name_of(step))
+        saver.drain()  # first, so that two snapshots never exist at once
         snapshot = Snapshot.of(self._device.variables if state is None else state, self._device)
-        prefix = os.path.join(self.directory, name)
-        return self._current.get().saver.start(prefix, snapshot, lambda: self._record(name))
+        return saver.start(prefix, snapshot, partial(record, self.directory, step, self._retention))
 
     def restore(self, like: Any = None) -> tuple[int, Any]:
-        """The latest step and its state; `(0, like)` if nothing was ever saved here."""
-        run = self._current.get()
+        """The latest sound step and its state; `(0, like)` if nothing was ever saved here."""
+        run, directory = self._current.get(), self.directory
         run.saver.wait()
         channel = run.channels[MAIN]
-        latest = channel.on_first_host("checkpoints.restore()", self._latest)
-        if latest is None:
-            return 0, like
-        restorer = Restorer(self._device, channel, latest, exact=True)
-        state = None
-        if like is None:
-            run.declared.update(restorer.into_variables())
-        else:
-            state = restorer.like(like)
-        if channel.host == 0:
-            log.info("restored %s", latest)
-        return _step(latest), state
-
-    def _record(self, name: str) -> None:
-        state = read_state(self.directory)
-        earlier = [each for each in state.all_prefixes if each != name] if state else []
-        write_state(self.directory, name, [*earlier, name])
-
-    def _latest(self) -> str | None:
-        if state := read_state(self.directory):
-            return os.path.join(self.directory, state.latest)
-        # The state file follows the commit, so a crash can leave a checkpoint without it.
-        names = os.listdir(self.directory) if os.path.lexists(self.directory) else []
-        found = [match[1] for name in names if (match := re.fullmatch(r"(ckpt-\d+)\.index", name))]
-        return os.path.join(self.directory, max(found, key=_step)) if found else None
-
-
-def _step(prefix: str) -> int:
-    match = re.search(r"-(\d+)$", prefix)
-    if match is None:
-        raise FailedPreconditionError(
-            f"{prefix} does not end in a step number: read it with worker.restore instead"
+        past = channel.on_first_host(
+            _RESTORE, lambda: self._disks.at_keeper(directory, history, directory)
         )
-    return int(match[1])
+        for warning in past.warnings:
+            self._say(logging.WARNING, warning)
+        damage: list[str] = []
+        for prefix in past.prefixes:
+            step = step_of(prefix)
+            try:
+                state = self._restore(prefix, like)
+            except MismatchError:
+                raise
+            except (DataLossError, NotFoundError) as error:  # every host gets the same one
+                damage.append(f"{prefix}: {error}")
+                self._say(logging.WARNING, f"DAMAGED CHECKPOINT {damage[-1]}")
+                channel.on_first_host(_RESTORE, partial(self._mark, prefix, True))
+                continue
+            channel.on_first_host(_RESTORE, partial(self._mark, prefix, False))
+            if damage:
+                lost = f"FALLING BACK to {prefix}: the work after step {step} is lost"
+                self._say(logging.WARNING, lost)
+            self._say(logging.INFO, f"restored {prefix}")
+            return step, state
+        if damage:
+            raise DataLossError(
+                f"every checkpoint in {directory} is damaged: bring back a copy, or use an empty "
+                f"directory to start again. The latest is {damage[0]}"
+            )
+        self._say(logging.INFO, f"{directory} has no checkpoint yet, so this is step 0")
+        return 0, like
+
+    def _restore(self, prefix: str, like: Any) -> Any:
+        run = self._current.get()
+        restorer = Restorer(self._device, run.channels[MAIN], self._disks, prefix, exact=True)
+        if like is not None:
+            return restorer.like(like)
+        run.declared.update(restorer.into_variables())
+        return None
+
+    def _mark(self, prefix: str, damaged: bool) -> None:
+        try:
+            self._disks.at_keeper(self.directory, mark, self.directory, prefix, damaged)
+        except Error as error:  # a directory that is read-only or full can still be restored from
+            log.warning("cannot note the condition of %s for `keep`: %s", prefix, error)
+
+    def _say(self, level: int, text: str) -> None:
+        if self._device.host == 0:
+            log.log(level, "%s", text)

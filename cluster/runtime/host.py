@@ -6,11 +6,12 @@ import pickle
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 from cluster.backends.virtual import VirtualChips
+from cluster.checkpoint.transaction import Destination
 from cluster.config import JobConfig
 from cluster.config.models import DeviceConfig
 from cluster.config.references import load_reference
@@ -20,8 +21,10 @@ from cluster.eager.site import Site
 from cluster.eager.threads import Threads
 from cluster.layout import Mesh
 from cluster.layout.hosts import Hosts
+from cluster.runtime import probes
 from cluster.runtime.channel import Call, Channel
 from cluster.runtime.checkpoints import Checkpoints
+from cluster.runtime.disks import Disks
 from cluster.runtime.failure import Failure
 from cluster.runtime.interrupt import Interrupted, interrupt, stack_of
 from cluster.runtime.mailbox import Mailbox, ReleasedError
@@ -68,6 +71,9 @@ class Host(VirtualChips):
         self.threads = job_threads(config, neighbours or config.host_count)
         self.code_folder = config.folder  # elsewhere on a node that got the code shipped
         self._paths, self._peers = paths, peers
+        kept = config.checkpoints
+        self._directory = paths.for_writing(kept.directory) if kept else None
+        self.disks = Disks(peers.keeper, config.host_count, self._directory)
         self._hosts = Hosts(config.host_count, config.local_device_count)
         self._mailbox, self._current = Mailbox(), CurrentRun()
         self._worker: Worker | None = None
@@ -144,10 +150,10 @@ class Host(VirtualChips):
         context.register_custom_device(f"{prefix}MESH:0", device)
         for kind, entry in config.device_configs.items():
             context.register_custom_device(f"{prefix}{kind}:0", self._custom_device(entry))
-        kept = config.checkpoints
-        directory = self._paths.for_writing(kept.directory) if kept else None
-        checkpoints = Checkpoints(directory, device, self._current)
-        return Worker(self.topology, device, self._current, self._paths, checkpoints)
+        checkpoints = Checkpoints(
+            self._directory, device, self._current, self.disks, config.checkpoints
+        )
+        return Worker(self.topology, device, self._current, self._paths, checkpoints, self.disks)
 
     def _path_for_writing(self, path: str) -> str:
         if self.index == 0:
@@ -200,12 +206,30 @@ class Host(VirtualChips):
             self._mailbox.close(run.number, SAVES, "the job is over")
         if self._worker is not None:
             self._worker.context.close()
+        self.disks.close()
 
     def deliver(self, message: Message) -> None:
         self._mailbox.deliver(message)
 
-    def write_bundles(self, orders: Orders) -> dict[str, int]:
-        return self._current.get().saver.write_bundles(orders)
+    def answer_probe(self, probe: str, reply: str) -> None:
+        probes.answer(probe, reply)
+
+    def warn_unshared(self, directory: str, hosts: Collection[int]) -> None:
+        self.disks.warn_unshared(directory, hosts)
+
+    def write_bundles(self, orders: Orders, relayed: bool) -> dict[str, int]:
+        """The size of each data file. With `relayed`, the files are on the driver's node."""
+        targets = {
+            part: Destination(*map(self.disks.relayed, part)) if relayed else part
+            for part in orders
+        }
+        from cluster.checkpoint import writer  # SHIM
+
+        if not hasattr(writer, "write_streams"):  # SHIM
+            targets = {part: part.index.removesuffix(".index") for part in orders}  # SHIM
+        saver = self._current.get().saver
+        sizes = saver.write_bundles({targets[part]: blocks for part, blocks in orders.items()})
+        return {part.data: sizes[target] for part, target in targets.items()}
 
     def call_at(self, channel: str, sequence: int) -> Call | None:
         run = self._current.run

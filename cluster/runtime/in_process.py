@@ -12,6 +12,7 @@ from cluster.core import wording
 from cluster.core.errors import DeadlineExceededError
 from cluster.runtime.failure import Failure, still_busy
 from cluster.runtime.host import Host
+from cluster.runtime.keeper import KeeperLink
 from cluster.runtime.paths import Paths
 from cluster.runtime.save_task import SaveReport, SaveRequest, run_save
 from cluster.runtime.system import System
@@ -21,6 +22,8 @@ from cluster.runtime.work import Work
 
 class ThreadGang:
     """A lone host runs on the caller's thread, where a debugger can follow it."""
+
+    keeper: KeeperLink | None = None  # threads see the same disks
 
     def __init__(self, config: JobConfig, paths: Paths) -> None:
         self.count = config.host_count
@@ -102,4 +105,4 @@ class ThreadGang:
         self.hosts[host].deliver(message)
 
     def run_save_task(self, request: SaveRequest) -> SaveReport:
-        return run_save(request, self)
+        return run_save(request, self, self.keeper)

@@ -34,13 +34,17 @@ class Paths:
         full, written = self._absolute(path), self.for_writing(path)
         return full if full != written and _exists(full) and not _exists(written) else written
 
+    def is_moved(self, path: str | os.PathLike[str]) -> bool:
+        return self.for_writing(path) != self._absolute(path)
+
     def announce(self, path: str | os.PathLike[str]) -> None:
-        if (written := self.for_writing(path)) != self._absolute(path):
+        if self.is_moved(path):
+            written = self.for_writing(path)
             log.warning("Ray deletes this job's working folder, so %s goes to %s", path, written)
 
     def _absolute(self, path: str | os.PathLike[str]) -> str:
         text = os.fspath(path)
-        if _URL.match(text):
+        if is_url(text):
             return text
         if text == "~" or text.startswith("~/"):
             text = self.home + text[1:]
@@ -48,6 +52,10 @@ class Paths:
         if ".." in full.parts and not _RAY_COPY.fullmatch(str(full)):
             full = full.parent.resolve() / full.name
         return str(full)
+
+
+def is_url(path: str) -> bool:
+    return _URL.match(path) is not None
 
 
 def _exists(path: str) -> bool:

@@ -1,20 +1,30 @@
-"""The save task: plan who writes what, fan out one bundle per device, then merge and commit."""
+"""The save task: plan who writes what, fan out one bundle per device, then merge and commit.
+
+It runs on the driver's node, whose copy of a directory is the one that counts.
+"""
 
 import os
-import shutil
 import time
-import uuid
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from cluster import checkpoint
+from cluster.checkpoint import transaction
 from cluster.checkpoint.plan import TensorSpec, device_prefix, saving_spec
+from cluster.checkpoint.transaction import Destination
 from cluster.core import wording
 from cluster.core.boxes import Box
+from cluster.core.errors import Error
 from cluster.layout.hosts import Hosts
+from cluster.runtime import probes
+from cluster.runtime.keeper import KeeperLink
+from cluster.runtime.paths import is_url
+from cluster.runtime.relay import MOST_WRITING_HOSTS
 from cluster.runtime.transport import HostGroup
 
-Orders: TypeAlias = dict[str, list[tuple[str, Box]]]  # a bundle's prefix, and the blocks in it
+Orders: TypeAlias = dict[Destination, list[tuple[str, Box]]]  # a part's files, and its blocks
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +33,7 @@ class SaveRequest:
     specs: list[TensorSpec]
     hosts: Hosts
     timeout: float
+    after_commit: Callable[[], None] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,28 +72,81 @@ class SaveReport:
         )
 
 
-def run_save(request: SaveRequest, group: HostGroup) -> SaveReport:
+def run_save(
+    request: SaveRequest, group: HostGroup, keeper: KeeperLink | None = None
+) -> SaveReport:
     """Hosts write from the blocks that they have set aside; no tensor bytes come here."""
     started, hosts = time.monotonic(), request.hosts
     plan = saving_spec(request.specs)
-    scratch = f"{request.prefix}_temp_{uuid.uuid4().hex}"
-    stem = os.path.join(scratch, os.path.basename(request.prefix))
-    parts = {
-        device: device_prefix(stem, device, hosts.count * hosts.devices_each) for device in plan
-    }
-    orders: dict[int, Orders] = {}
-    for device, blocks in plan.items():
-        named = [(spec.name, box) for spec, box in blocks]
-        orders.setdefault(hosts.host_of(device), {})[parts[device]] = named
-    try:
-        arguments = {host: (bundles,) for host, bundles in orders.items()}
-        written = group.call("write_bundles", arguments, request.timeout)
-        checkpoint.merge(list(parts.values()), request.prefix)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+    stem, total = os.path.basename(request.prefix), hosts.count * hosts.devices_each
+    names = [device_prefix(stem, device, total) for device in plan]
+    with transaction.begin(request.prefix, names) as saving:
+        parts = dict(zip(plan, saving.destinations, strict=True))
+        orders: dict[int, Orders] = {}
+        for device, blocks in plan.items():
+            named = [(spec.name, box) for spec, box in blocks]
+            orders.setdefault(hosts.host_of(device), {})[parts[device]] = named
+        if keeper is None or is_url(request.prefix) or not parts:
+            sizes = _write(group, orders, False, request.timeout)
+        else:
+            folder = os.path.dirname(saving.destinations[0].data)
+            strangers = _strangers(group, folder, request.timeout)
+            if strangers:
+                warning = (os.path.dirname(request.prefix), strangers)
+                group.call("warn_unshared", {0: warning}, request.timeout)
+            sizes = _write_or_stream(group, keeper, orders, strangers, request.timeout)
+        saving.commit()
+    if request.after_commit is not None:
+        request.after_commit()
     devices = tuple(
-        DeviceReport(host, device, len(plan[device]), written[host][part])
-        for device, part in parts.items()
-        for host in [hosts.host_of(device)]
+        DeviceReport(hosts.host_of(device), device, len(plan[device]), sizes[device_files.data])
+        for device, device_files in parts.items()
     )
     return SaveReport(request.prefix, len(request.specs), devices, time.monotonic() - started)
+
+
+def _strangers(group: HostGroup, folder: str, timeout: float) -> set[int]:
+    """The hosts whose files would not appear in this node's `folder`."""
+    if (probe := probes.place(folder)) is None:
+        return set(range(group.count))
+    replies = {host: f"{probe}-{host}" for host in range(group.count)}
+    try:
+        group.call("answer_probe", {host: (probe, at) for host, at in replies.items()}, timeout)
+        return {host for host, reply in replies.items() if not probes.is_seen(reply)}
+    finally:
+        for file in (probe, *replies.values()):
+            probes.remove(file)
+
+
+def _write(
+    group: HostGroup, orders: Mapping[int, Orders], relayed: bool, timeout: float
+) -> dict[str, int]:
+    """The size of each data file."""
+    arguments = {host: (parts, relayed) for host, parts in orders.items()}
+    written = group.call("write_bundles", arguments, timeout)
+    return {file: size for sizes in written.values() for file, size in sizes.items()}
+
+
+def _write_or_stream(
+    group: HostGroup,
+    keeper: KeeperLink,
+    orders: Mapping[int, Orders],
+    strangers: set[int],
+    timeout: float,
+) -> dict[str, int]:
+    direct = {host: parts for host, parts in orders.items() if host not in strangers}
+    streaming = [host for host in orders if host in strangers]
+    if not streaming:
+        return _write(group, direct, False, timeout)
+    files = [file for host in streaming for part in orders[host] for file in part]
+    keeper.call("expect", files)
+    at_once, in_turns = ThreadPoolExecutor(1), ThreadPoolExecutor(MOST_WRITING_HOSTS)
+    try:
+        calls = [at_once.submit(_write, group, direct, False, timeout)]
+        calls += [in_turns.submit(_write, group, {h: orders[h]}, True, timeout) for h in streaming]
+        return {file: size for call in as_completed(calls) for file, size in call.result().items()}
+    finally:
+        for pool in (at_once, in_turns):
+            pool.shutdown(wait=False, cancel_futures=True)
+        with suppress(Error):  # a dead keeper has nothing open
+            keeper.call("dismiss", files)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
+    from cluster.runtime.keeper import KeeperLink
     from cluster.runtime.save_task import SaveReport, SaveRequest
 
 
@@ -39,6 +40,11 @@ class HostGroup(Protocol):
 
 class Transport(HostGroup, Protocol):
     """Every host of a job, as one of them sees the others."""
+
+    @property
+    def keeper(self) -> "KeeperLink | None":
+        """None if every host is on the driver's node."""
+        ...
 
     def send(self, host: int, message: Message) -> None:
         """Put `message` in that host's mailbox, without waiting."""

@@ -12,6 +12,7 @@ from cluster.eager import Tensor
 from cluster.layout import Layout
 from cluster.layout.choose import ShardingRules
 from cluster.runtime.checkpoints import Checkpoints
+from cluster.runtime.disks import Disks
 from cluster.runtime.host_collectives import HostCollectives
 from cluster.runtime.paths import Paths
 from cluster.runtime.restorer import Restorer
@@ -32,12 +33,13 @@ class Worker(HostCollectives):
         current: CurrentRun,
         paths: Paths,
         checkpoints: Checkpoints,
+        disks: Disks,
     ) -> None:
         super().__init__(device.host, device.hosts.count, current)
         self.topology, self.mesh, self.context = topology, device.mesh, device.context
         self.variables: Mapping[str, Variable] = MappingProxyType(device.variables)
         self.checkpoints = checkpoints
-        self._device, self._paths = device, paths
+        self._device, self._paths, self._disks = device, paths, disks
 
     def __repr__(self) -> str:
         return f"<Worker {self.index} of {self.count} on {self.mesh}>"
@@ -105,8 +107,10 @@ class Worker(HostCollectives):
             raise InvalidArgumentError("`like` already gives the shardings: leave `sharding` out")
         run = self._current.get()
         run.saver.wait()
-        source = self._paths.for_reading(path)
-        restorer = Restorer(self._device, run.channels[MAIN], source, exact=False)
+        source = self._paths.for_writing(path)
+        if self._paths.is_moved(path):
+            source = self._disks.at_keeper(source, self._paths.for_reading, os.fspath(path))
+        restorer = Restorer(self._device, run.channels[MAIN], self._disks, source, exact=False)
         if like is not None:
             return restorer.like(like)
         run.declared.update(restorer.into_variables(sharding))

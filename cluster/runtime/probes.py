@@ -1,0 +1,87 @@
+"""Tells a directory that nodes share from one that only has the same path on each.
+
+A wrong "no", as from a network file system that has cached an absence, only costs speed.
+"""
+
+import hashlib
+import os
+import re
+import secrets
+from collections.abc import Sequence
+from contextlib import closing, suppress
+
+from cluster.checkpoint.paths import index_file, prefix_of
+from cluster.checkpoint.safetensors_format import INDEX_SUFFIX, SUFFIX
+from cluster.checkpoint.storage import read_range, storage_for
+from cluster.core.errors import Error
+
+_NAME = re.compile(r"\.podslice-probe-[0-9a-f]{32}")
+_SAMPLE_BYTES = 64 << 10
+_SAMPLES = 16
+
+
+def place(directory: str) -> str | None:
+    """A new, empty file whose name holds a random token. None where none can be written."""
+    with suppress(Error):  # what a crash left; if another job still needs it, that job streams
+        for name in filter(_NAME.fullmatch, storage_for(directory).names_in(directory)):
+            remove(os.path.join(directory, name))
+    probe = os.path.join(directory, f".podslice-probe-{secrets.token_hex(16)}")
+    return probe if _touch(probe) else None
+
+
+def remove(probe: str) -> None:
+    storage_for(probe).discard(probe)
+
+
+def is_seen(probe: str) -> bool:
+    try:
+        return storage_for(probe).is_file(probe)
+    except Error:
+        return False
+
+
+def answer(probe: str, reply: str) -> None:
+    """Seeing is not enough to save: a mount may be read-only, or an overlay that keeps writes."""
+    if is_seen(probe):
+        _touch(reply)
+
+
+def _touch(path: str) -> bool:
+    try:
+        storage_for(path).create(path).close()
+    except Error:
+        return False
+    return True
+
+
+def files_of(checkpoint: str) -> list[str]:
+    """The files that the reader with this path reads. Of V1 shards, which have checksums, none."""
+    directory, own = os.path.split(checkpoint)
+    storage = storage_for(checkpoint)
+    try:
+        names = storage.names_in(directory)
+    except Error:  # a directory may let its files be read, but not listed
+        names = [own, index_file(own)]
+    files = (
+        os.path.join(directory, name)
+        for name in names
+        if own in (name, prefix_of(name)) or (own.endswith(INDEX_SUFFIX) and name.endswith(SUFFIX))
+    )
+    return list(filter(storage.is_file, files))
+
+
+def fingerprint(files: Sequence[str]) -> bytes:
+    """Covers a bundle's whole index, and so its checksums; of other formats, sizes and samples."""
+    digest = hashlib.blake2b(digest_size=16)
+    for file in files:
+        with closing(storage_for(file).open(file)) as source:
+            digest.update(source.size.to_bytes(8))
+            if file.endswith(".index"):
+                step = _SAMPLE_BYTES
+            elif prefix_of(file) is None:
+                step = max(_SAMPLE_BYTES, source.size // _SAMPLES)
+            else:
+                continue
+            for start in range(0, source.size, step):
+                digest.update(read_range(source, start, min(_SAMPLE_BYTES, source.size - start)))
+    return digest.digest()
