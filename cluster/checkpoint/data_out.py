@@ -1,18 +1,21 @@
 """Moves arrays into a data file, taking their checksums on the way."""
 
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 
-from cluster.checkpoint import strings
-from cluster.checkpoint.checksum import combine, crc32c
+from cluster.checkpoint import varint
+from cluster.checkpoint.checksum import combine, crc32c, mask
 from cluster.checkpoint.storage import Sink
 from cluster.checkpoint.threads import CHUNK_BYTES, SPAN_BYTES
 from cluster.checkpoint.tiling import split
 from cluster.core import boxes
 from cluster.core.dtypes import STRING, Array
+
+_STRINGS_AT_ONCE = 1 << 14
 
 
 @dataclass(slots=True)
@@ -21,42 +24,54 @@ class _Span:
 
     offset: int
     arrays: list[Array] = field(default_factory=list)
-    crcs: list[int] = field(default_factory=list)
+    written: list[tuple[int, int]] = field(default_factory=list)  # each array's CRC and size
 
 
 class DataFile:
     """The layout of one data file: the arrays in the order given, with no padding."""
 
-    def __init__(self, arrays: Sequence[Array]) -> None:
-        self.size = 0
-        self._spans = [_Span(0)]
-        self._placed: list[tuple[int, int, int, int | None]] = []  # offset, size, parts, CRC
+    def __init__(self, arrays: Sequence[Array], start: int = 0) -> None:
+        self.size = start
+        self._spans = [_Span(start)]
+        self._placed: list[tuple[int, int, int]] = []  # offset, size, parts
         for array in arrays:
-            crc = None
-            if array.dtype == STRING:
-                stored, crc = strings.encode(array)
-                array = np.frombuffer(stored, np.uint8)
-            offset, parts = self.size, _cut(array, SPAN_BYTES)
+            is_text = array.dtype == STRING
+            offset, parts = self.size, [array] if is_text else _cut(array, SPAN_BYTES)
             for part in parts:
                 if self.size - self._spans[-1].offset >= SPAN_BYTES:
                     self._spans.append(_Span(self.size))
                 self._spans[-1].arrays.append(part)
-                self.size += part.nbytes
-            self._placed.append((offset, array.nbytes, len(parts), crc))
+                self.size += _stored_size_of_strings(part) if is_text else part.nbytes
+            self._placed.append((offset, self.size - offset, len(parts)))
 
     def tasks(self, sink: Sink) -> list[Callable[[], None]]:
+        """In the order of the file."""
         return [partial(_write_span, sink, span) for span in self._spans]
 
     def written(self) -> Iterator[tuple[int, int, int]]:
         """Each array's offset, size and CRC, once the tasks have run."""
-        parts = (
-            (crc, array.nbytes)
-            for span in self._spans
-            for crc, array in zip(span.crcs, span.arrays, strict=True)
-        )
-        for offset, size, count, known_crc in self._placed:
+        parts = (part for span in self._spans for part in span.written)
+        for offset, size, count in self._placed:
             crc = next(parts)[0] if count == 1 else combine([next(parts) for _ in range(count)])
-            yield offset, size, crc if known_crc is None else known_crc
+            yield offset, size, crc
+
+
+class _Batcher:
+    """Gathers small buffers into one write."""
+
+    def __init__(self, sink: Sink, offset: int) -> None:
+        self._sink, self._start, self.end = sink, offset, offset
+        self._pending: list[bytes | memoryview] = []
+
+    def add(self, buffer: bytes | memoryview) -> None:
+        self._pending.append(buffer)
+        self.end += len(buffer)
+        if self.end - self._start >= CHUNK_BYTES // 2:
+            self.flush()
+
+    def flush(self) -> None:
+        self._sink.write_at(self._start, self._pending)
+        self._start, self._pending = self.end, []
 
 
 def _cut(array: Array, limit: int) -> list[Array]:
@@ -67,19 +82,51 @@ def _cut(array: Array, limit: int) -> list[Array]:
 
 
 def _write_span(sink: Sink, span: _Span) -> None:
-    offset, pending_bytes = span.offset, 0
-    pending: list[memoryview] = []
+    out = _Batcher(sink, span.offset)
     for array in span.arrays:
-        crc = 0
-        for chunk in _cut(array, CHUNK_BYTES):
-            if not chunk.dtype.isnative:
-                chunk = chunk.astype(chunk.dtype.newbyteorder("="))
-            buffer = chunk.ravel().view(np.uint8).data  # a copy only if the chunk is strided
-            crc = crc32c(buffer, crc)
-            pending.append(buffer)
-            pending_bytes += len(buffer)
-            if pending_bytes >= CHUNK_BYTES // 2:
-                sink.write_at(offset, pending)
-                offset, pending_bytes, pending = offset + pending_bytes, 0, []
-        span.crcs.append(crc)
-    sink.write_at(offset, pending)
+        start, write = out.end, _write_strings if array.dtype == STRING else _write_numbers
+        span.written.append((write(out, array), out.end - start))
+    out.flush()
+
+
+def _write_numbers(out: _Batcher, array: Array) -> int:
+    crc = 0
+    for chunk in _cut(array, CHUNK_BYTES):
+        if not chunk.dtype.isnative:
+            chunk = chunk.astype(chunk.dtype.newbyteorder("="))
+        buffer = chunk.ravel().view(np.uint8).data  # a copy only if the chunk is strided
+        crc = crc32c(buffer, crc)
+        out.add(buffer)
+    return crc
+
+
+def _write_strings(out: _Batcher, array: Array) -> int:
+    """In the form that `strings` describes, a few at a time."""
+    crc = 0
+    for batch in _batches(array):
+        lengths = list(map(len, batch))
+        widths = "".join("Q" if length >> 32 else "I" for length in lengths)
+        crc = crc32c(struct.Struct("=" + widths).pack(*lengths), crc)
+        out.add(b"".join(map(varint.encode, lengths)))
+    for buffer in _bodies(array, struct.pack("=I", mask(crc))):
+        crc = crc32c(buffer, crc)
+        out.add(buffer)
+    return crc
+
+
+def _bodies(array: Array, checksum_of_lengths: bytes) -> Iterator[bytes | memoryview]:
+    yield checksum_of_lengths
+    for batch in _batches(array):
+        if sum(map(len, batch)) <= CHUNK_BYTES:
+            yield b"".join(batch)
+            continue
+        for item in map(memoryview, batch):
+            yield from (item[at : at + CHUNK_BYTES] for at in range(0, len(item), CHUNK_BYTES))
+
+
+def _stored_size_of_strings(array: Array) -> int:
+    return 4 + sum(len(varint.encode(length)) + length for length in map(len, array.flat))
+
+
+def _batches(array: Array) -> Iterator[list[bytes]]:
+    return (part.ravel().tolist() for part in _cut(array, _STRINGS_AT_ONCE * array.itemsize))

@@ -5,12 +5,12 @@ import re
 from pathlib import Path
 from typing import TypeAlias
 
-from cluster.checkpoint.storage import MOUNTS, storage_for
-from cluster.core.errors import InvalidArgumentError, UnimplementedError
+from cluster.checkpoint.storage import MOUNTS, URL, storage_for
+from cluster.checkpoint.storage import temporary as temporary
+from cluster.core.errors import InvalidArgumentError
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _BUNDLE_FILE = re.compile(r"(.+)\.(?:index|data-\d{5,}-of-\d{5,})", re.DOTALL)
 _RAY_WORKING_DIRECTORY = "/runtime_resources/working_dir_files/"
 
@@ -22,19 +22,31 @@ def as_path(value: PathLike) -> str:
         raise InvalidArgumentError(f"{value!r} is not a path: give one such as 'runs/ckpt-1'")
     if path.startswith(tuple(MOUNTS)):
         return path
-    if _URL.match(path):
-        raise UnimplementedError(f"{path} is a URL: give a path on a mounted file system")
+    if url := URL.match(path):
+        if url[0].lower() not in ("file://", "local://"):
+            return _as_url(url[0].lower(), path[url.end() :])
+        path = path[url.end() :]
     if os.path.isabs(path):
         return path
     names_directory = os.path.basename(path) in ("", ".")
     return str(Path(path).absolute()) + (os.sep if names_directory else "")
 
 
+def _as_url(scheme: str, rest: str) -> str:
+    # Stores, and the clients in front of them, disagree on what such names mean.
+    if "//" in rest or {".", ".."} & set(rest.split("/")) or not rest.strip("/"):
+        raise InvalidArgumentError(
+            f"{scheme}{rest} has an empty name, `.` or `..` in it: "
+            f"spell it out, as in {scheme}bucket/runs/ckpt-1"
+        )
+    return scheme + rest
+
+
 def as_destination(value: PathLike) -> str:
     """A prefix to save under."""
     prefix = as_path(value)
     directory, name = os.path.split(prefix)
-    if name in ("", ".", ".."):
+    if name in ("", ".", "..") or URL.fullmatch(prefix.removesuffix(name)):
         raise InvalidArgumentError(
             f"{prefix} names a directory, not a prefix: try {os.path.join(prefix, 'ckpt')}"
         )
@@ -58,7 +70,3 @@ def prefix_of(path: str) -> str | None:
     """The prefix, if `path` is named like an index or a data file."""
     match = _BUNDLE_FILE.fullmatch(path)
     return match[1] if match else None
-
-
-def temporary(path: str) -> str:
-    return f"{path}.podslice-tmp-{os.urandom(6).hex()}"

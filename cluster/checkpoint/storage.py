@@ -1,11 +1,16 @@
 """The one interface through which checkpoints touch files. Its failures are podslice's errors."""
 
-from collections.abc import Hashable, Sequence
-from contextlib import AbstractContextManager, closing
+import os
+import re
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Protocol
 
 from cluster.checkpoint.local_disk import LocalDisk
+from cluster.checkpoint.object_store import ObjectSource, ObjectStore
 from cluster.core.errors import ResourceExhaustedError
+
+URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 
 
 class Source(Protocol):
@@ -25,7 +30,11 @@ class Source(Protocol):
 
 
 class Sink(Protocol):
-    """A new file. Several threads may write to it at once, each at its own offsets."""
+    """A new file.
+
+    Where the storage can rename, several threads may write to it at once, each at its own offsets.
+    Elsewhere the writes come in order, and `sync` ends them.
+    """
 
     def write_at(self, offset: int, buffers: Sequence[bytes | memoryview]) -> None: ...
 
@@ -36,10 +45,14 @@ class Sink(Protocol):
 
 
 class Storage(Protocol):
+    @property
+    def can_rename(self) -> bool:
+        """False for object stores, whose files appear whole and never move."""
+
     def open(self, path: str) -> Source: ...
 
     def create(self, path: str) -> Sink:
-        """Makes an empty file, atomically, or raises AlreadyExistsError."""
+        """Makes a new file, atomically, or raises AlreadyExistsError."""
 
     def is_file(self, path: str) -> bool: ...
 
@@ -72,13 +85,20 @@ class Storage(Protocol):
 
 
 _LOCAL_DISK = LocalDisk()
+_OBJECT_STORE = ObjectStore()
 MOUNTS: dict[str, Storage] = {}  # by the start of the paths that each holds, such as "name://"
 
 
 def storage_for(path: str) -> Storage:
     """The storage that holds `path`, which has been through `paths.as_path`."""
     mounted = (storage for root, storage in list(MOUNTS.items()) if path.startswith(root))
-    return next(mounted, _LOCAL_DISK)
+    return next(mounted, _OBJECT_STORE if URL.match(path) else _LOCAL_DISK)
+
+
+def expect_reads(source: Source, offset: int, size: int) -> None:
+    """Says that this range is about to be read, so that a distant store is asked for it once."""
+    if isinstance(source, ObjectSource):
+        source.expect(offset, size)
 
 
 def read_range(source: Source, offset: int, size: int) -> bytes:
@@ -107,3 +127,49 @@ def write_new_file(path: str, content: bytes) -> None:
     with closing(storage_for(path).create(path)) as sink:
         sink.write_at(0, [content])
         sink.sync()
+
+
+def temporary(path: str) -> str:
+    return f"{path}.podslice-tmp-{os.urandom(6).hex()}"
+
+
+class Appender:
+    """Writes to a sink in order."""
+
+    def __init__(self, sink: Sink) -> None:
+        self._sink = sink
+        self.size = 0
+
+    def write(self, buffer: bytes | memoryview) -> None:
+        view = memoryview(buffer)
+        if view.nbytes:
+            self._sink.write_at(self.size, [view.cast("B")])
+            self.size += view.nbytes
+
+
+@contextmanager
+def writing(path: str) -> Iterator[Appender]:
+    """Makes or replaces a file of any size, atomically and durably, if the block ends cleanly."""
+    storage, directory = storage_for(path), os.path.dirname(path)
+    if isinstance(storage, ObjectStore):
+        with closing(storage.replace(path)) as upload:
+            yield Appender(upload)
+            upload.sync()
+        return
+    storage.make_directories(directory)
+    staged = temporary(path)
+    try:
+        with closing(storage.create(staged)) as sink:
+            yield Appender(sink)
+            sink.sync()
+        storage.rename(staged, path)
+    except BaseException:
+        storage.discard(staged)
+        raise
+    storage.sync(directory)
+
+
+def replace_file(path: str, content: bytes) -> None:
+    """Makes or replaces a small file, atomically and durably."""
+    with writing(path) as file:
+        file.write(content)

@@ -1,9 +1,10 @@
 """Runs file work on several threads. System calls, checksums and big copies release the GIL."""
 
 import os
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -15,13 +16,32 @@ CHUNK_BYTES = 1 << 20
 SPAN_BYTES = 8 << 20
 
 
-def run_all(tasks: Sequence[Callable[[], T]]) -> list[T]:
-    """The results, in order. No task is running when this returns or raises."""
+def run_all(tasks: Sequence[Callable[[], T]], threads: int = THREADS) -> list[T]:
+    """The results, in order, or the first task's error. No task is running after either."""
     if len(tasks) < 2:
         return [task() for task in tasks]
-    pool = ThreadPoolExecutor(THREADS, thread_name_prefix="podslice-checkpoint")
-    try:
-        futures = [pool.submit(task) for task in tasks]
-        return [future.result() for future in futures]
-    finally:
-        pool.shutdown(cancel_futures=True)
+    results: list[Any] = [None] * len(tasks)
+    failures: dict[int, BaseException] = {}
+    # The threads share a counter, since a future for each span of a huge tensor would add up.
+    positions, stop = iter(range(len(tasks))), threading.Event()
+
+    def work() -> None:
+        while not stop.is_set() and (position := next(positions, None)) is not None:
+            try:
+                results[position] = tasks[position]()
+            except BaseException as error:
+                failures[position] = error
+                stop.set()
+
+    with ThreadPoolExecutor(threads, thread_name_prefix="podslice-checkpoint") as pool:
+        try:
+            for worker in [pool.submit(work) for _ in range(min(threads, len(tasks)))]:
+                worker.result()
+        finally:
+            stop.set()
+    if failures:
+        try:
+            raise failures[min(failures)]
+        finally:
+            failures.clear()  # or a cycle through the traceback would keep the tasks' arrays
+    return results

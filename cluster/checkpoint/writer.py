@@ -1,28 +1,32 @@
 """Writes bundles."""
 
 import functools
+import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cluster.checkpoint import slices
-from cluster.checkpoint.checksum import mask
-from cluster.checkpoint.commit import commit
+from cluster.checkpoint.bundle import NATIVE_BIG_ENDIAN, encode_index
+from cluster.checkpoint.checksum import combine, mask
 from cluster.checkpoint.data_out import DataFile
-from cluster.checkpoint.paths import PathLike, as_destination, temporary
-from cluster.checkpoint.storage import Sink, storage_for
+from cluster.checkpoint.paths import PathLike, as_destination
+from cluster.checkpoint.storage import Sink, storage_for, write_new_file
 from cluster.checkpoint.threads import run_all
 from cluster.checkpoint.tiling import find_overlap
+from cluster.checkpoint.transaction import Destination, begin
+from cluster.checkpoint.uploads import Upload
 from cluster.core import boxes
 from cluster.core.boxes import Box
-from cluster.core.dtypes import Array, Shape, as_array, as_dtype, to_code
+from cluster.core.dtypes import STRING, Array, DType, Shape, as_array, as_dtype, to_code
 from cluster.core.errors import InvalidArgumentError
 from cluster.core.protos.tensor_bundle_pb2 import BundleEntryProto
 
 _MAX_OPEN_FILES = 64
+_MAX_UPLOADS = 4
 
 
 class Piece(NamedTuple):
@@ -42,38 +46,109 @@ def write(prefix: PathLike, tensors: Mapping[str, Any]) -> None:
         )
     arrays = {name: _as_array(name, value) for name, value in tensors.items()}
     pieces = [Piece(name, a.shape, boxes.whole(a.shape), a) for name, a in arrays.items()]
-    write_parts({as_destination(prefix): pieces})
+    bundle = _Bundle(pieces)
+    prefix = as_destination(prefix)
+    with begin(prefix, [os.path.basename(prefix)]) as transaction:
+        _write_bundles([(transaction.destinations[0], bundle)])
+        transaction.commit()
 
 
-def write_parts(parts: Mapping[str, Sequence[Piece]]) -> dict[str, int]:
-    """Writes one durable bundle per prefix, concurrently, and gives the data bytes of each."""
-    bundles = [_Bundle(as_destination(prefix), pieces) for prefix, pieces in parts.items()]
+def write_parts(parts: Mapping[Destination, Sequence[Piece]]) -> dict[Destination, int]:
+    """Creates each part's two files, durably, and gives its data bytes. Commits nothing."""
+    bundles = [(destination, _Bundle(pieces)) for destination, pieces in parts.items()]
+    _write_bundles(bundles)
+    return {destination: bundle.data.size for destination, bundle in bundles}
+
+
+def write_streams(
+    prefix: PathLike, tensors: Iterable[tuple[str, Shape, DType, Iterable[Array]]]
+) -> None:
+    """Like `write`, for tensors that come as a name, a shape, a dtype and row-major chunks."""
+    prefix = as_destination(prefix)
+    entries: dict[bytes, bytes] = {}
+    with begin(prefix, [os.path.basename(prefix)]) as transaction:
+        (destination,) = transaction.destinations
+        with closing(storage_for(destination.data).create(destination.data)) as sink:
+            offset = 0
+            for name, shape, dtype, chunks in tensors:
+                key, head = _key_of(name), _head(to_code(dtype), tuple(shape))
+                if key in entries:
+                    raise InvalidArgumentError(f"two tensors are named {name!r}: rename one")
+                size, crc = _append(sink, offset, _checked_chunks(name, shape, dtype, chunks))
+                entries[key] = head + _place(offset, size, crc)
+                offset += size
+            sink.sync()
+        write_new_file(destination.index, encode_index(entries, 1, NATIVE_BIG_ENDIAN))
+        transaction.commit()
+
+
+def _checked_chunks(
+    name: str, shape: Shape, dtype: DType, chunks: Iterable[Array]
+) -> Iterable[Array]:
+    count, texts = 0, [np.empty(0, STRING)]
+    for chunk in chunks:
+        chunk = _as_array(name, chunk)
+        if _code_of(chunk.dtype) != to_code(dtype):
+            raise InvalidArgumentError(f"tensor {name!r} is {dtype}, but a chunk is {chunk.dtype}")
+        count += chunk.size
+        if dtype == STRING:  # every length is stored before any string
+            texts.append(chunk.ravel())
+        else:
+            yield chunk
+    if count != math.prod(shape):
+        raise InvalidArgumentError(
+            f"tensor {name!r} has shape {shape}, but its chunks hold {count:,} elements"
+        )
+    if dtype == STRING:
+        yield np.concatenate(texts)
+
+
+def _append(sink: Sink, offset: int, chunks: Iterable[Array]) -> tuple[int, int]:
+    """The size and CRC of what was written."""
+    size = crc = 0
+    for chunk in chunks:
+        data = DataFile([chunk], offset + size)
+        for task in data.tasks(sink):
+            task()
+        ((_, chunk_size, chunk_crc),) = data.written()
+        crc, size = combine([(crc, size), (chunk_crc, chunk_size)]), size + chunk_size
+    return size, crc
+
+
+def _write_bundles(bundles: Sequence[tuple[Destination, "_Bundle"]]) -> None:
+    if not all(storage_for(destination.data).can_rename for destination, _ in bundles):
+        run_all([functools.partial(_write_in_order, *each) for each in bundles], _MAX_UPLOADS)
+        return
     for first in range(0, len(bundles), _MAX_OPEN_FILES):
-        _write_bundles(bundles[first : first + _MAX_OPEN_FILES])
-    return {prefix: bundle.data.size for prefix, bundle in zip(parts, bundles, strict=True)}
+        _write_side_by_side(bundles[first : first + _MAX_OPEN_FILES])
 
 
-def _write_bundles(bundles: Sequence["_Bundle"]) -> None:
-    with ExitStack() as cleanup:
-        writes, commits = [], []
-        for bundle in bundles:
-            storage, file = storage_for(bundle.prefix), temporary(f"{bundle.prefix}.data")
-            storage.make_directories(os.path.dirname(bundle.prefix))
-            cleanup.callback(storage.discard, file)
-            sink = cleanup.enter_context(closing(storage.create(file)))
+def _write_in_order(destination: Destination, bundle: "_Bundle") -> None:
+    with closing(storage_for(destination.data).create(destination.data)) as sink:
+        if isinstance(sink, Upload):
+            sink.expect(bundle.data.size)
+        for task in bundle.data.tasks(sink):
+            task()
+        bundle.finish(sink, destination.index)
+
+
+def _write_side_by_side(bundles: Sequence[tuple[Destination, "_Bundle"]]) -> None:
+    with ExitStack() as sinks:
+        writes, finishes = [], []
+        for (data, index), bundle in bundles:
+            sink = sinks.enter_context(closing(storage_for(data).create(data)))
             writes.append(bundle.data.tasks(sink))
-            commits.append(functools.partial(bundle.commit, sink, file))
+            finishes.append(functools.partial(bundle.finish, sink, index))
         # In turns, since a file system lets only one thread at a time extend a file.
         turns = range(max(map(len, writes)))
         run_all([tasks[turn] for turn in turns for tasks in writes if turn < len(tasks)])
-        run_all(commits)
+        run_all(finishes)
 
 
 class _Bundle:
     """Pieces that have been checked, with their keys and their places in the data file."""
 
-    def __init__(self, prefix: str, pieces: Sequence[Piece]) -> None:
-        self.prefix = prefix
+    def __init__(self, pieces: Sequence[Piece]) -> None:
         self._lists: dict[bytes, bytes] = {}  # the entries that list a tensor's slices
         self._stored: list[tuple[bytes, bytes]] = []  # each array's key and the head of its entry
         by_name: dict[str, list[Piece]] = {}
@@ -102,13 +177,17 @@ class _Bundle:
                 )
         return [piece.array for piece in pieces]
 
-    def commit(self, sink: Sink, file: str) -> None:
+    def finish(self, sink: Sink, index: str) -> None:
+        """The index comes last, so that it vouches for the data."""
         entries = dict(self._lists)
-        for (key, head), (offset, size, crc) in zip(self._stored, self.data.written(), strict=True):
-            place = BundleEntryProto(offset=offset, size=size, crc32c=mask(crc))
-            entries[key] = head + place.SerializeToString()
+        for (key, head), written in zip(self._stored, self.data.written(), strict=True):
+            entries[key] = head + _place(*written)
         sink.sync()
-        commit(self.prefix, [file], entries)
+        write_new_file(index, encode_index(entries, 1, NATIVE_BIG_ENDIAN))
+
+
+def _place(offset: int, size: int, crc: int) -> bytes:
+    return BundleEntryProto(offset=offset, size=size, crc32c=mask(crc)).SerializeToString()
 
 
 # Encoded messages merge when they are joined, so what many entries share is encoded once.
