@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from cluster.cli.ckpt import ckpt
 from cluster.cli.new import new
 from cluster.cli.reporting import reporting_errors
 from cluster.cli.run import run
@@ -21,6 +22,7 @@ app = typer.Typer(
 _COMMANDS: list[Callable[..., None]] = [new, run, submit, topology]
 for command in _COMMANDS:
     app.command()(reporting_errors(command))
+app.add_typer(ckpt)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,0 +1,154 @@
+"""Copies a checkpoint into a bundle or a safetensors file, with every tensor stored whole."""
+
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cluster.checkpoint import slices, storage
+from cluster.checkpoint.data_in import swap_bytes
+from cluster.checkpoint.listing import STREAM_BYTES, Meter, Progress, bytes_of, list_tensors
+from cluster.checkpoint.paths import PathLike, as_destination, index_file, prefix_of
+from cluster.checkpoint.reader import Reader, TensorInfo
+from cluster.checkpoint.safetensors_format import (
+    DTYPES,
+    INDEX_SUFFIX,
+    MAX_JSON_BYTES,
+    METADATA,
+    SUFFIX,
+    SafetensorsReader,
+)
+from cluster.checkpoint.writer import write_streams
+from cluster.core import errors
+from cluster.core.dtypes import Array, Opaque, name_of
+
+_CODES = {name: code for code, name in DTYPES.items()}
+
+
+@dataclass(frozen=True, slots=True)
+class Conversion:
+    """What a conversion will do. Making one writes nothing."""
+
+    source: Reader
+    target: str
+    format: str
+    tensors: dict[str, TensorInfo]
+    unsupported: dict[str, str]  # why each is left out
+
+    def run(self, progress: Progress | None = None) -> None:
+        """The target appears whole and durable, or stays as it was."""
+        meter = Meter(self.tensors.values(), progress)
+
+        def values_of(name: str) -> Iterator[Array]:
+            is_sized = bytes_of(self.tensors[name]) is not None
+            for _, values in self.source.chunks(name, STREAM_BYTES):
+                yield values
+                meter.advance(values.nbytes if is_sized else 0)
+
+        if self.format == "safetensors":
+            notes = self.source.metadata() if isinstance(self.source, SafetensorsReader) else {}
+            _write_safetensors(self.target, self.tensors, values_of, notes)
+            return
+        listed = self.tensors.items()
+        write_streams(self.target, ((n, t.shape, _dtype(t), values_of(n)) for n, t in listed))
+
+
+def plan_conversion(source: Reader, target: PathLike) -> Conversion:
+    """A target that ends in .safetensors is such a file. Any other is a bundle's prefix."""
+    path = as_destination(target)
+    is_bundle = not path.endswith(SUFFIX)
+    path = (prefix_of(path) or path) if is_bundle else path
+    _check_target(source, path, index_file(path) if is_bundle else path)
+    obstacle = _obstacle_in_bundle if is_bundle else _obstacle_in_safetensors
+    listing, tensors, unsupported = list_tensors(source), {}, {}
+    for name, error in listing.unreadable.items():
+        if not isinstance(error, errors.UnimplementedError):
+            raise error
+        unsupported[name] = "podslice cannot read its dtype"
+    for name, info in listing.tensors.items():
+        if reason := obstacle(name, info):
+            unsupported[name] = reason
+        else:
+            source.check_sizes(name)
+            tensors[name] = info
+    return Conversion(source, path, "bundle" if is_bundle else "safetensors", tensors, unsupported)
+
+
+def _check_target(source: Reader, path: str, file: str) -> None:
+    if path.endswith(INDEX_SUFFIX):
+        single = path.removesuffix(".index.json")
+        raise errors.InvalidArgumentError(
+            f"safetensors are written as one file: name the target {single}"
+        )
+    if storage.storage_for(path).is_directory(path):
+        raise errors.InvalidArgumentError(
+            f"{path} is a directory: name the target {os.path.join(path, 'ckpt')} for a bundle, "
+            f"or {os.path.join(path, 'model' + SUFFIX)}"
+        )
+
+    def place(each: str) -> str:
+        return storage.storage_for(each).canonical(each)
+
+    if {place(path), place(file)} & set(map(place, source.files())):
+        raise errors.InvalidArgumentError(
+            f"writing {path} would replace the source, {source.path}: choose another target"
+        )
+
+
+def _obstacle_in_bundle(name: str, info: TensorInfo) -> str | None:
+    if isinstance(info.dtype, Opaque):
+        return f"only TensorFlow can write a {info.dtype}"
+    try:
+        is_usable = slices.decode_name(slices.encode_name(name)) == name
+    except UnicodeEncodeError:
+        is_usable = False
+    return None if is_usable and name[:1] not in ("", "\0") else "a bundle cannot hold this name"
+
+
+def _obstacle_in_safetensors(name: str, info: TensorInfo) -> str | None:
+    if name_of(info.dtype) not in _CODES:
+        return f"safetensors has no {name_of(info.dtype)}"
+    if name == METADATA or name.encode(errors="replace").decode() != name:
+        return "safetensors cannot hold this name"
+    return None
+
+
+def _dtype(info: TensorInfo) -> np.dtype[Any]:
+    assert not isinstance(info.dtype, Opaque)
+    return info.dtype
+
+
+def _write_safetensors(
+    path: str,
+    tensors: Mapping[str, TensorInfo],
+    values_of: Callable[[str], Iterator[Array]],
+    notes: dict[str, str],
+) -> None:
+    # Widest first, after a header padded to 8 bytes: then every tensor is aligned when mapped.
+    names = sorted(tensors, key=lambda name: -_dtype(tensors[name]).itemsize)
+    header: dict[str, object] = {METADATA: notes} if notes else {}
+    end = 0
+    for name in names:
+        info = tensors[name]
+        start, end = end, end + (bytes_of(info) or 0)
+        code = _CODES[name_of(info.dtype)]
+        header[name] = {"dtype": code, "shape": info.shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > MAX_JSON_BYTES:
+        raise errors.ResourceExhaustedError(
+            f"{len(names):,} tensors need a header of {len(text):,} bytes, and safetensors allows "
+            f"{MAX_JSON_BYTES:,}: convert to a bundle"
+        )
+    with storage.writing(path) as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            for values in values_of(name):
+                if values.size:
+                    flat = values.reshape(-1)
+                    if not np.little_endian:
+                        swap_bytes(flat)
+                    file.write(flat.view(np.uint8).data)

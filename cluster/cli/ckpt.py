@@ -1,0 +1,183 @@
+"""`podslice ckpt`: look into checkpoints, with no Ray, mesh or TensorFlow."""
+
+from dataclasses import asdict
+from json import dumps
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from cluster.cli import ckpt_text
+from cluster.cli.reporting import FAILED, printable, progress_bar, reporting_errors, say
+from cluster.core import errors
+
+if TYPE_CHECKING:
+    from cluster.checkpoint.reader import TensorInfo
+
+# Paths are plain text, since a Path would turn s3://bucket into s3:/bucket.
+_PATH_HELP = "A prefix, file, directory or URL. A directory means its latest checkpoint."
+Checkpoint = Annotated[str, typer.Argument(metavar="PATH", help=_PATH_HELP)]
+Json = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
+
+ckpt = typer.Typer(
+    name="ckpt",
+    help="List, verify, compare and convert checkpoints.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+
+
+@ckpt.command()
+@reporting_errors
+def ls(path: Checkpoint, json: Json = False) -> None:
+    """List a checkpoint's tensors, and a directory's other checkpoints. Reads no tensor data."""
+    from cluster import checkpoint
+    from cluster.checkpoint.listing import FAULTS, bytes_of, checkpoints_in, list_tensors
+    from cluster.checkpoint.paths import as_path
+    from cluster.checkpoint.state import read_state
+    from cluster.checkpoint.storage import storage_for
+
+    path = as_path(path)
+    beside = checkpoints_in(path) if storage_for(path).is_directory(path) else []
+    report: dict[str, Any] = {"path": None, "format": None, "tensors": [], "unreadable": []}
+    try:
+        reader = checkpoint.open(path)
+    except (*FAULTS, errors.InvalidArgumentError) as error:
+        if not beside:
+            raise
+        has_no_latest = isinstance(error, errors.NotFoundError | errors.InvalidArgumentError)
+        if not has_no_latest or read_state(path):
+            error.add_note("\n  ".join(["The directory holds:", *map(printable, beside)]))
+            raise
+    else:
+        listing = list_tensors(reader)
+        report |= {"path": reader.path, "format": reader.format}
+        for name, info in listing.tensors.items():
+            sizes = {"bytes": bytes_of(info), "pieces": len(reader.pieces(name))}
+            report["tensors"].append({"name": name, **_described(info), **sizes})
+        for name, fault in listing.unreadable.items():
+            report["unreadable"].append({"name": name, "problem": str(fault)})
+    report["other_checkpoints"] = [other for other in beside if other != report["path"]]
+    _finish(dumps(report) if json else ckpt_text.listing(report), failed=report["unreadable"])
+
+
+@ckpt.command()
+@reporting_errors
+def verify(path: Checkpoint, json: Json = False) -> None:
+    """Read all of a checkpoint, and list every damaged tensor and file."""
+    from cluster import checkpoint
+    from cluster.checkpoint import verifying
+
+    try:
+        reader = checkpoint.open(path)
+    except errors.DataLossError as error:
+        kind, verdict = None, verifying.Verdict()
+        verdict.add(None, error)
+    else:
+        path, kind = reader.path, reader.format
+        with progress_bar("verifying") as progress:
+            verdict = verifying.verify(reader, progress)
+    report = {
+        "path": path,
+        "format": kind,
+        "ok": not (verdict.damaged or verdict.unchecked),
+        "checksums": kind and kind != "safetensors",
+        **asdict(verdict),
+        "damaged_files": sorted({fault.file for fault in verdict.damaged if fault.file}),
+    }
+    _finish(dumps(report) if json else ckpt_text.verdict(report), failed=not report["ok"])
+
+
+@ckpt.command()
+@reporting_errors
+def diff(
+    a: Annotated[str, typer.Argument(metavar="A", help=_PATH_HELP)],
+    b: Annotated[str, typer.Argument(metavar="B", help="Likewise, in any format.")],
+    json: Json = False,
+) -> None:
+    """Compare two checkpoints bit for bit."""
+    from cluster import checkpoint
+    from cluster.checkpoint.comparing import compare
+
+    first, second = checkpoint.open(a), checkpoint.open(b)
+    with progress_bar("comparing") as progress:
+        found = compare(first, second, progress)
+    report = {
+        "a": first.path,
+        "b": second.path,
+        "same": found.same,
+        "identical": found.identical,
+        "only_in_a": found.only_in_first,
+        "only_in_b": found.only_in_second,
+        "mismatched": [
+            {"name": name, "a": _described(ours), "b": _described(theirs)}
+            for name, (ours, theirs) in found.mismatched.items()
+        ],
+        "changed": [
+            {
+                "name": name,
+                **_described(first.info(name)),
+                **asdict(change),
+                "largest": "Infinity" if change.largest == float("inf") else change.largest,
+            }
+            for name, change in found.changed.items()
+        ],
+        "unreadable": [{"name": name, "problem": why} for name, why in found.unreadable.items()],
+    }
+    _finish(dumps(report) if json else ckpt_text.comparison(report), failed=not found.same)
+
+
+@ckpt.command()
+@reporting_errors
+def convert(
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help=_PATH_HELP)],
+    target: Annotated[
+        str, typer.Argument(metavar="TARGET", help="NAME.safetensors, or else a bundle's prefix.")
+    ],
+    whole: Annotated[
+        bool,
+        typer.Option(
+            "--whole",
+            help="Store each tensor in one piece, so that TensorFlow reads any dtype. The default.",
+        ),
+    ] = True,
+    skip_unsupported: Annotated[
+        bool, typer.Option("--skip-unsupported", help="Leave out what the target cannot hold.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Copy a checkpoint into a bundle or a safetensors file."""
+    from cluster import checkpoint
+    from cluster.checkpoint.converting import plan_conversion
+
+    plan = plan_conversion(checkpoint.open(source), target)
+    if plan.unsupported:
+        named = ckpt_text.unsupported(plan.unsupported)
+        if not plan.tensors:
+            raise errors.InvalidArgumentError(f"{named}\nThat is all of them. Nothing was written.")
+        if not skip_unsupported:
+            raise errors.InvalidArgumentError(
+                f"{named}\nNothing was written. Add --skip-unsupported to convert the rest."
+            )
+        say(f"{named}\nThe rest are converted.", label="warning", color="yellow")
+    with progress_bar("converting") as progress:
+        plan.run(progress)
+    report = {
+        "source": plan.source.path,
+        "target": plan.target,
+        "format": plan.format,
+        "tensors": len(plan.tensors),
+        "skipped": [{"name": name, "problem": why} for name, why in plan.unsupported.items()],
+    }
+    _finish(dumps(report) if json else ckpt_text.conversion(report), failed=False)
+
+
+def _described(info: "TensorInfo") -> dict[str, Any]:
+    from cluster.core.dtypes import name_of
+
+    return {"dtype": name_of(info.dtype), "shape": list(info.shape)}
+
+
+def _finish(output: str, *, failed: object) -> None:
+    print(output)
+    if failed:
+        raise typer.Exit(FAILED)
