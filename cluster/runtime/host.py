@@ -223,10 +223,7 @@ class Host(VirtualChips):
             part: Destination(*map(self.disks.relayed, part)) if relayed else part
             for part in orders
         }
-        from cluster.checkpoint import writer  # SHIM
 
-        if not hasattr(writer, "write_streams"):  # SHIM
-            targets = {part: part.index.removesuffix(".index") for part in orders}  # SHIM
         saver = self._current.get().saver
         sizes = saver.write_bundles({targets[part]: blocks for part, blocks in orders.items()})
         return {part.data: sizes[target] for part, target in targets.items()}
