@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from google.protobuf import text_format
 
-from cluster.checkpoint.paths import PathLike, as_destination, as_path, temporary
-from cluster.checkpoint.storage import read_file, storage_for, write_new_file
+from cluster.checkpoint.paths import PathLike, as_destination, as_path
+from cluster.checkpoint.storage import read_file, replace_file, storage_for
 from cluster.core.errors import DataLossError, InvalidArgumentError
 from cluster.core.protos.checkpoint_state_pb2 import CheckpointState
 
@@ -42,14 +42,7 @@ def write_state(directory: PathLike, latest: str, all_prefixes: Sequence[str]) -
         all_model_checkpoint_paths=map(relative, all_prefixes),
     )
     storage.make_directories(folder)
-    staged = temporary(path)
-    try:
-        write_new_file(staged, text_format.MessageToString(state, as_utf8=True).encode())
-        storage.rename(staged, path)
-    except BaseException:
-        storage.discard(staged)
-        raise
-    storage.sync(folder)
+    replace_file(path, text_format.MessageToString(state, as_utf8=True).encode())
 
 
 def read_state(directory: PathLike) -> State | None:

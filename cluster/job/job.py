@@ -154,13 +154,10 @@ def start(
 
 
 def _refuse_unimplemented(config: JobConfig) -> None:
-    checkpoints = config.checkpoints
     asked = {
         "backend": config.backend != "numpy",
         "platform": config.platform != "cpu",
         "restarts": config.restarts,
-        "checkpoints.keep": checkpoints and checkpoints.keep,
-        "checkpoints.keep_every": checkpoints and checkpoints.keep_every,
     }
     if keys := [key for key, value in asked.items() if value]:
         raise UnimplementedError(

@@ -8,7 +8,9 @@ from typing import Any
 
 from cluster.checkpoint.directory import history, mark, name_of, record, step_of
 from cluster.checkpoint.retention import Retention
+from cluster.checkpoint.state import STATE_FILE
 from cluster.config.models import CheckpointsConfig
+from cluster.core import wording
 from cluster.core.errors import (
     DataLossError,
     Error,
@@ -92,8 +94,22 @@ class Checkpoints:
                 f"every checkpoint in {directory} is damaged: bring back a copy, or use an empty "
                 f"directory to start again. The latest is {damage[0]}"
             )
-        self._say(logging.INFO, f"{directory} has no checkpoint yet, so this is step 0")
+        self._announce_first_start()
         return 0, like
+
+    def _announce_first_start(self) -> None:
+        """On disks that nodes do not share, an earlier driver may have run on another node."""
+        directory = self.directory
+        has_state = os.path.isfile(os.path.join(directory, STATE_FILE))
+        seen = self._current.get().channels[MAIN].gather(_RESTORE, has_state)
+        if holders := [host for host, has in enumerate(seen) if has]:
+            log.warning(
+                "STARTING FROM STEP 0: the driver's node has no checkpoint in %s, but there are "
+                "some on the disk of %s. To resume from those, copy them to the driver's node",
+                directory,
+                wording.numbered("host", holders),
+            )
+        self._say(logging.INFO, f"{directory} has no checkpoint yet, so this is step 0")
 
     def _restore(self, prefix: str, like: Any) -> Any:
         run = self._current.get()

@@ -3,11 +3,12 @@
 import logging
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
+from cluster.checkpoint.transaction import Destination
 from cluster.checkpoint.writer import write_parts
 from cluster.core.callers import user_line
-from cluster.core.errors import FailedPreconditionError, InvalidArgumentError
+from cluster.core.errors import Error, FailedPreconditionError, InvalidArgumentError
 from cluster.layout.hosts import Hosts
 from cluster.runtime.channel import Channel
 from cluster.runtime.mailbox import ReleasedError
@@ -22,8 +23,8 @@ _MOST_DEVICES_LISTED = 16
 class SaveHandle:
     """A save that may still be under way."""
 
-    def __init__(self, future: Future[SaveReport]) -> None:
-        self._future = future
+    def __init__(self, future: Future[SaveReport], prefix: str) -> None:
+        self._future, self._prefix = future, prefix
         self._seen = False
 
     def done(self) -> bool:
@@ -54,15 +55,33 @@ class Saver:
     def start(
         self, prefix: str, snapshot: Snapshot, after_commit: Callable[[], None] | None = None
     ) -> SaveHandle:
-        """`after_commit` runs on host 0, and is part of the save."""
-        self.wait()
+        """The save task calls `after_commit`, which is part of the save.
+
+        If nobody has seen the last save's failure, this one starts and then raises that. So no
+        save is dropped, and hosts stay in step even if only some of them read the handle.
+        """
+        self.drain()
         self._program.announce(f"save({prefix!r})")
         with self._lock:
             if self._ending is not None:
                 raise ReleasedError("this run is over, so it cannot start a save")
-            future = self._thread.submit(self._save, prefix, snapshot, after_commit, user_line())
-            self._pending = SaveHandle(future)
-            return self._pending
+            # Only here, since the thread's arguments and a failure's frames outlive the save.
+            last, self._snapshot = self._pending, snapshot
+            future = self._thread.submit(self._save, prefix, after_commit, user_line())
+            handle = self._pending = SaveHandle(future, prefix)
+        if last is not None and not last._seen and (error := last._future.exception()):
+            last._seen = True
+            note = f"The earlier save of {last._prefix} failed; that of {prefix} has started"
+            if type(error).__module__ == Error.__module__:
+                raise type(error)(f"{note}. The cause: {error}") from error
+            error.add_note(note)
+            raise error
+        return handle
+
+    def drain(self) -> None:
+        """Let the pending save finish."""
+        if self._pending is not None:
+            wait([self._pending._future])
 
     def wait(self) -> None:
         """Let the pending save finish, and raise its failure if nobody has seen that."""
@@ -86,42 +105,42 @@ class Saver:
             if self._channel.host == 0:
                 log.warning("the last save of the failed run was not completed: %s", error)
 
-    def write_bundles(self, orders: Orders) -> dict[str, int]:
-        snapshot = self._snapshot
-        if snapshot is None:
-            raise FailedPreconditionError("this host's save was given up before it was written")
+    def write_bundles(self, orders: Orders) -> dict[Destination, int]:
+        snapshot = self._held()
         return write_parts(
             {part: [snapshot.piece(*block) for block in blocks] for part, blocks in orders.items()}
         )
 
-    def _save(
-        self, prefix: str, snapshot: Snapshot, after_commit: Callable[[], None] | None, line: str
-    ) -> SaveReport:
+    def _save(self, prefix: str, after_commit: Callable[[], None] | None, line: str) -> SaveReport:
         channel, signature = self._channel, f"save({prefix!r})"
 
         def commit() -> SaveReport | int:
             odd = next((host for host, digest in enumerate(digests) if digest != digests[0]), None)
             if odd is not None:
                 return odd
-            request = SaveRequest(prefix, snapshot.specs(), self._hosts, self._timeout)
+            request = SaveRequest(
+                prefix, self._held().specs(), self._hosts, self._timeout, after_commit
+            )
             report = self._peers.run_save_task(request)
-            if after_commit is not None:
-                after_commit()
             self._announce(report)
             return report
 
-        self._snapshot, channel.line = snapshot, line
+        channel.line = line
         try:
-            digests = channel.gather(signature, snapshot.digest())
+            digests = channel.gather(signature, self._held().digest())
             outcome = channel.on_first_host(signature, commit)
+            if isinstance(outcome, SaveReport):
+                return outcome
+            manifest = self._held().manifest()
         finally:
             self._snapshot = None
-        if isinstance(outcome, SaveReport):
-            return outcome
-        first, other = (
-            channel.broadcast(signature, snapshot.manifest(), at) for at in (0, outcome)
-        )
+        first, other = (channel.broadcast(signature, manifest, at) for at in (0, outcome))
         raise InvalidArgumentError(f"cannot save {prefix}: {difference(first, other, outcome)}")
+
+    def _held(self) -> Snapshot:
+        if (snapshot := self._snapshot) is None:
+            raise FailedPreconditionError("this host's save was given up before it was written")
+        return snapshot
 
     def _announce(self, report: SaveReport) -> None:
         self._saves += 1
