@@ -19,6 +19,14 @@ FIRST_PAUSE_SECONDS = 0.1  # it doubles, to about 25 s in all
 REQUEST_SECONDS = 300  # a request that takes longer is dropped; no retry starts later than this
 
 
+class ReplacedError(errors.FailedPreconditionError):
+    """An object changed while it was being read."""
+
+
+def replaced(url: str) -> ReplacedError:
+    return ReplacedError(f"{url} changed after it was opened: reopen it")
+
+
 class Stat(NamedTuple):
     size: int
     version: str
@@ -47,16 +55,16 @@ class Buckets(Protocol):
 
     def stat(self, url: str) -> Stat | None: ...
 
-    def get(self, url: str, start: int, stop: int) -> bytes:
-        """Fewer bytes if the object ends sooner."""
+    def get(self, url: str, start: int, stop: int, version: str) -> bytes:
+        """Raises ReplacedError if the object has another version by now."""
 
     def put(self, url: str, content: "bytes | Part", expected: str | None) -> str:
         """Writes atomically, and gives the new version."""
 
     def start(self, url: str, expected: str | None) -> Transfer: ...
 
-    def names(self, directory: str, start: str = "", first_only: bool = False) -> list[str]:
-        """The objects and folders right under `directory` whose names begin with `start`."""
+    def names(self, directory: str, first_only: bool = False) -> list[str]:
+        """The objects and folders right under `directory`."""
 
     def delete(self, url: str) -> None:
         """Also drops what dead writers had sent of it. A missing object is no error."""

@@ -77,10 +77,12 @@ class FsspecBuckets:
                 f"{self._root} does not exist: {buckets.NO_BUCKET.cure}"
             ) from None
 
-    def get(self, url: str, start: int, stop: int) -> bytes:
+    def get(self, url: str, start: int, stop: int, version: str) -> bytes:
         content = _request("read", url, lambda: self._once("cat_file", url, start=start, end=stop))
         if len(content) > stop - start:
             raise errors.UnimplementedError(f"{url} cannot be read in ranges: download it first")
+        if self._version(url) != version:
+            raise buckets.replaced(url)
         return bytes(content)
 
     def check(self, url: str, expected: str | None) -> None:
@@ -118,7 +120,7 @@ class FsspecBuckets:
         file = _request("write", url, lambda: self._fs.open(url, "wb", block_size=PART_BYTES))
         return _Stream(self, url, expected, file)
 
-    def names(self, directory: str, start: str = "", first_only: bool = False) -> list[str]:
+    def names(self, directory: str, first_only: bool = False) -> list[str]:
         try:
             paths = _request("list", directory, lambda: self._once("ls", directory, detail=False))
         except errors.NotFoundError:
@@ -128,7 +130,7 @@ class FsspecBuckets:
         names = {
             path.rstrip("/").rpartition("/")[2] for path in paths if path.rstrip("/") != itself
         }
-        return sorted(name for name in names if name.startswith(start))
+        return sorted(names)
 
     def delete(self, url: str) -> None:
         with suppress(errors.NotFoundError):

@@ -77,7 +77,9 @@ class ObjectSource:
         stop = min(end, offset + RANGE_BYTES)
         if offset in self._expected:
             stop = max(stop, min(self._expected.stop, offset + _WINDOW_BYTES))
-        content = self._buckets.get(self._url, offset, stop) if end <= self.size else b""
+        content = b""
+        if end <= self.size:
+            content = self._buckets.get(self._url, offset, stop, self.version)
         if len(content) != stop - offset:
             raise errors.DataLossError(
                 f"{self._url} is truncated: it ends before byte {end:,}. Use another copy"
@@ -112,7 +114,7 @@ class ObjectStore:
             stat = buckets.stat(path)
             if not stat or stat.size != _PLACEHOLDER_BYTES:
                 raise
-            if buckets.get(path, 0, len(_CLAIM)) != _CLAIM:
+            if buckets.get(path, 0, len(_CLAIM), stat.version) != _CLAIM:
                 raise
         return Upload(buckets, path, buckets.put(path, placeholder, stat.version))
 

@@ -10,7 +10,7 @@ from cluster.checkpoint.paths import PathLike, as_path, index_file, prefix_of
 from cluster.checkpoint.reader import Reader
 from cluster.checkpoint.safetensors_format import INDEX_SUFFIX, SUFFIX, SafetensorsReader
 from cluster.checkpoint.state import STATE_FILE, read_state
-from cluster.checkpoint.storage import storage_for
+from cluster.checkpoint.storage import URL, storage_for
 from cluster.core.errors import InvalidArgumentError, NotFoundError
 
 _SAVED_MODEL_FILES = {"saved_model.pb", "saved_model.pbtxt"}
@@ -80,13 +80,16 @@ def _open_directory(directory: str) -> Reader:
             "it has no variables, or was not copied whole"
         )
     if state := read_state(directory):
-        latest = os.path.join(directory, state.latest)
-        reader = _open_files(latest)
-        if reader is None and os.path.isabs(state.latest):
+        latest = state.latest if URL.match(state.latest) else os.path.join(directory, state.latest)
+        places = [latest]
+        if latest == state.latest:
             # TensorFlow often stores absolute paths, which go stale when the directory moves.
-            reader = _open_files(os.path.join(directory, os.path.basename(latest)))
-        if reader:
-            return reader
+            here = os.path.join(directory, os.path.basename(latest))
+            on_disk = not URL.match(directory) and not URL.match(latest)
+            places = [latest, here] if on_disk else [here, latest]
+        for place in places:
+            if reader := _open_files(place):
+                return reader
         raise NotFoundError(
             f"{os.path.join(directory, STATE_FILE)} names {latest}, which does not exist. "
             + _suggestion(directory)

@@ -39,14 +39,14 @@ def _as_url(scheme: str, rest: str) -> str:
             f"{scheme}{rest} has an empty name, `.` or `..` in it: "
             f"spell it out, as in {scheme}bucket/runs/ckpt-1"
         )
-    return scheme + rest
+    return scheme + rest + ("" if "/" in rest else "/")  # BUCKET.index would be another bucket
 
 
 def as_destination(value: PathLike) -> str:
     """A prefix to save under."""
     prefix = as_path(value)
     directory, name = os.path.split(prefix)
-    if name in ("", ".", "..") or URL.fullmatch(prefix.removesuffix(name)):
+    if name in ("", ".", ".."):
         raise InvalidArgumentError(
             f"{prefix} names a directory, not a prefix: try {os.path.join(prefix, 'ckpt')}"
         )

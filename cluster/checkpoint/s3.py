@@ -93,7 +93,7 @@ class S3:
         if method != "get_object":
             return answer
         try:
-            return await answer["Body"].read()
+            return answer["ETag"], await answer["Body"].read()
         finally:
             answer["Body"].close()
 
@@ -118,9 +118,13 @@ class S3:
         self._list(url, "list_objects_v2", MaxKeys=1)  # only a listing tells of a missing bucket
         return None
 
-    def get(self, url: str, start: int, stop: int) -> bytes:
-        content: bytes = self.call("read", url, "get_object", Range=f"bytes={start}-{stop - 1}")
-        return content
+    def get(self, url: str, start: int, stop: int, version: str) -> bytes:
+        span = f"bytes={start}-{stop - 1}"
+        with suppress(errors.AlreadyExistsError, errors.DataLossError):
+            tag, content = self.call("read", url, "get_object", Range=span, IfMatch=version)
+            if tag == version:
+                return bytes(content)
+        raise buckets.replaced(url)
 
     def put(self, url: str, content: bytes | Part, expected: str | None) -> str:
         stamp = os.urandom(16).hex()
@@ -176,12 +180,12 @@ class S3:
             _CLEANUP_ATTEMPTS if method == "list_multipart_uploads" else None,
         )
 
-    def names(self, directory: str, start: str = "", first_only: bool = False) -> list[str]:
+    def names(self, directory: str, first_only: bool = False) -> list[str]:
         folder = directory.removesuffix("/") + "/"
         skip, names = len(_address(folder)["Key"]), set[str]()
         options: dict[str, Any] = {"Delimiter": "/", "MaxKeys": 2 if first_only else 1000}
         while True:
-            page = self._list(folder + start, "list_objects_v2", **options)
+            page = self._list(folder, "list_objects_v2", **options)
             keys = [entry["Key"] for entry in page.get("Contents", [])]
             keys += [entry["Prefix"] for entry in page.get("CommonPrefixes", [])]
             names |= {key[skip:].removesuffix("/") for key in keys} - {""}

@@ -3,14 +3,16 @@
 import os
 import re
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from typing import Protocol
 
+from cluster.checkpoint.buckets import ReplacedError
 from cluster.checkpoint.local_disk import LocalDisk
 from cluster.checkpoint.object_store import ObjectSource, ObjectStore
 from cluster.core.errors import ResourceExhaustedError
 
 URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
+_REREADS = 10
 
 
 class Source(Protocol):
@@ -108,6 +110,13 @@ def read_range(source: Source, offset: int, size: int) -> bytes:
 
 
 def read_file(path: str, limit: int) -> bytes:
+    for _ in range(_REREADS):
+        with suppress(ReplacedError):
+            return _read_whole(path, limit)
+    return _read_whole(path, limit)
+
+
+def _read_whole(path: str, limit: int) -> bytes:
     with closing(storage_for(path).open(path)) as source:
         if source.size > limit:
             raise ResourceExhaustedError(
