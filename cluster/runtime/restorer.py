@@ -1,18 +1,19 @@
-"""Restores: each host reads its own blocks, and nothing changes until all have read theirs."""
+"""Restores: which tensors are wanted in which layouts, and what becomes of them."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from cluster import checkpoint
 from cluster.checkpoint import Reader
-from cluster.core import boxes, dtypes, nests, wording
+from cluster.core import dtypes, nests, wording
 from cluster.core.errors import InvalidArgumentError, NotFoundError
 from cluster.eager import Tensor
 from cluster.layout import Layout, choose
 from cluster.runtime.channel import Channel
+from cluster.runtime.disks import Disks
+from cluster.runtime.loading import load
 from cluster.runtime.snapshot import leaf_name, named_leaves
 from cluster.spmd import MeshDevice, Shards, Variable
 
@@ -20,53 +21,48 @@ log = logging.getLogger("podslice")
 _SCALARS = (bool, int, float, complex, str, bytes)
 
 
+class MismatchError(NotFoundError):
+    """The checkpoint is sound, but lacks a name that the program asks for."""
+
+
 class Restorer:
     """With `exact`, the checkpoint must hold the names asked for and no others."""
 
-    def __init__(self, device: MeshDevice, channel: Channel, path: str, exact: bool) -> None:
-        self._device, self._channel, self._path, self._exact = device, channel, path, exact
+    def __init__(
+        self, device: MeshDevice, channel: Channel, disks: Disks, path: str, exact: bool
+    ) -> None:
+        self._device, self._channel, self._disks = device, channel, disks
+        self._path, self._exact = path, exact
 
     def into_variables(self, rules: choose.ShardingRules = None) -> list[str]:
         """Every tensor becomes a named variable. Returns their names."""
         tensors = self._read(lambda reader: self._variable_layouts(reader, rules))
-        for name, tensor in tensors.items():
-            self._device.define(name, tensor)
+        for name, shards in tensors.items():
+            self._device.define(name, self._device.hold(shards))
         return list(tensors)
 
     def like(self, like: Any) -> Any:
         leaves = named_leaves(like)
         tensors = self._read(lambda reader: self._leaf_layouts(reader, leaves))
-        return nests.map_with_paths(lambda at, leaf: _as(leaf, tensors[leaf_name(at)]), like)
+        return nests.map_with_paths(lambda at, leaf: self._as(leaf, tensors[leaf_name(at)]), like)
 
-    def _read(self, choose_layouts: Any) -> dict[str, Tensor]:
-        signature = f"restore({self._path!r})"
+    def _read(self, choose_layouts: Callable[[Reader], dict[str, Layout]]) -> dict[str, Shards]:
+        with self._disks.open(self._channel, self._path) as reader:
+            return load(reader, choose_layouts, self._device, self._channel)
 
-        def resolve() -> str:
-            with checkpoint.open(self._path) as reader:
-                return reader.path
-
-        def read() -> dict[str, Shards]:
-            with checkpoint.open(path) as reader:
-                layouts: dict[str, Layout] = choose_layouts(reader)
-                tensors = {name: self._empty(reader, name, at) for name, at in layouts.items()}
-                reader.read_into(
-                    (name, shards.box(block), array)
-                    for name, shards in tensors.items()
-                    for block, array in shards.blocks.items()
-                )
-            return tensors
-
-        # A directory's latest checkpoint may change meanwhile, so one host decides for all.
-        path = self._channel.on_first_host(signature, resolve)
-        tensors = self._channel.on_every_host(signature, read)
-        return {name: self._device.hold(shards) for name, shards in tensors.items()}
-
-    def _empty(self, reader: Reader, name: str, layout: Layout) -> Shards:
-        info = reader.info(name)
-        assert isinstance(info.dtype, np.dtype)
-        held = self._device.local_boxes(layout, info.shape)
-        blocks = {block: np.empty(boxes.shape_of(box), info.dtype) for block, box in held.items()}
-        return Shards(layout, info.shape, info.dtype, blocks)
+    def _as(self, leaf: Any, shards: Shards) -> Any:
+        """The restored value, of the kind that `leaf` is."""
+        if isinstance(leaf, Variable):
+            leaf.assign(self._device.hold(shards))
+            return leaf
+        if _sharding(leaf) is not None:
+            return self._device.hold(shards)
+        array = self._device.gather(shards)
+        if isinstance(leaf, Tensor):
+            return leaf.context.adopt(array, leaf.device)
+        if type(leaf) in _SCALARS:
+            return array.item().decode() if type(leaf) is str else array.item()
+        return array[()] if isinstance(leaf, np.generic) else array
 
     def _variable_layouts(self, reader: Reader, rules: choose.ShardingRules) -> dict[str, Layout]:
         mesh, variables = self._device.mesh, self._device.variables
@@ -108,7 +104,7 @@ class Restorer:
         stored = set(reader.keys())
         if missing := sorted(wanted.keys() - stored):
             others = sorted(stored - wanted.keys())
-            raise NotFoundError(
+            raise MismatchError(
                 f"{reader.path} lacks {wording.some(missing)}"
                 + (f", but holds {wording.some(others)}" if others else "")
                 + ": restore under the names that were saved"
@@ -137,18 +133,3 @@ def _sharding(leaf: Any) -> Any:
     """None for a leaf that is not on the mesh."""
     layout = getattr(leaf, "layout", None)
     return layout.sharding if isinstance(layout, Layout) else getattr(leaf, "sharding", None)
-
-
-def _as(leaf: Any, tensor: Tensor) -> Any:
-    """The restored value, of the kind that `leaf` is."""
-    if isinstance(leaf, Variable):
-        leaf.assign(tensor)
-        return leaf
-    if _sharding(leaf) is not None:
-        return tensor
-    array = tensor.numpy()
-    if isinstance(leaf, Tensor):
-        return leaf.context.tensor(array, device=leaf.device)
-    if type(leaf) in _SCALARS:
-        return array.item().decode() if type(leaf) is str else array.item()
-    return array[()] if isinstance(leaf, np.generic) else array.copy()
