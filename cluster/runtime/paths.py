@@ -11,6 +11,7 @@ log = logging.getLogger("podslice")
 # Ray unpacks a job's code here, under a name that changes with every edit, and evicts it later.
 _RAY_COPY = re.compile(r".*/runtime_resources/(?:working_dir|py_modules)_files/[^/]+/?(.*)", re.S)
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+_FILE_URL = re.compile(r"\A(?:file|local)://", re.I)  # a node's own disk, like any plain path
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +44,7 @@ class Paths:
             log.warning("Ray deletes this job's working folder, so %s goes to %s", path, written)
 
     def _absolute(self, path: str | os.PathLike[str]) -> str:
-        text = os.fspath(path)
+        text = _FILE_URL.sub("", os.fspath(path))
         if is_url(text):
             return text
         if text == "~" or text.startswith("~/"):

@@ -14,7 +14,7 @@ from cluster.checkpoint.storage import MOUNTS, Storage
 from cluster.core.errors import Error
 from cluster.runtime.keeper import KeeperLink
 
-BYTES_IN_FLIGHT = 16 << 20  # a transport makes a few copies of each
+BYTES_IN_FLIGHT = 8 << 20  # a transport makes a few copies of each
 MOST_WRITING_HOSTS = 8  # the others wait their turn, so that chunks stay large
 _MOST_CHUNK_BYTES = 1 << 20
 _MOST_LANES = 4
@@ -76,7 +76,8 @@ def _regrouped(buffers: Sequence[bytes | memoryview], size: int) -> Iterator[lis
     """The same bytes, uncopied, in groups of `size` bytes and a shorter last one."""
     group: list[memoryview] = []
     room = size
-    for rest in map(memoryview, buffers):
+    for buffer in buffers:
+        rest = memoryview(buffer)
         while len(rest):
             taken, rest = rest[:room], rest[room:]
             group.append(taken)
@@ -95,7 +96,7 @@ class Relay:
     the file is.
     """
 
-    can_rename = False
+    can_rename = True  # as the disk behind it, so parts may be written at any offset
 
     def __init__(self, keeper: KeeperLink, hosts: int) -> None:
         self._keeper = keeper
