@@ -10,7 +10,7 @@ With the prefix locked:
 import itertools
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 
 from cluster.checkpoint.bundle import NATIVE_BIG_ENDIAN, encode_index
 from cluster.checkpoint.debris import Workspace, discard_data, live_count
@@ -90,8 +90,3 @@ def _place(
             space.disown(count)  # the only copy of a user's file must never pass for debris
             moved.append((file, target))  # first, so that no interrupt comes between the two
     storage.rename(file, target)
-
-
-def commit(prefix: str, files: Sequence[str], entries: Mapping[bytes, bytes]) -> None:
-    with closing(Workspace(prefix)) as space:
-        install(space, files, entries)

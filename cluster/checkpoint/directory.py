@@ -56,7 +56,7 @@ def record(directory: str, step: int, retention: Retention) -> None:
     with storage.lock(os.path.join(directory, STATE_FILE)):
         names = set(storage.names_in(directory))
         ledger = read_ledger(directory)
-        ledger.pop(name, None)
+        replaced = ledger.pop(name, None)
         ledger = {n: e for n, e in ledger.items() if e.doomed or index_file(n) in names}
         digest, shards = digest_of(prefix), live_count(storage, prefix)
         if digest is None or shards is None:
@@ -81,6 +81,10 @@ def record(directory: str, step: int, retention: Retention) -> None:
         write_state(directory, name, [*_still_listed(directory, names, ledger, name), name])
         try:
             _remove_doomed(directory, ledger)
+            if replaced is not None and replaced.damaged and storage.can_rename:
+                with storage.lock(prefix):  # a damaged index could not name its files to the commit
+                    if live_count(storage, prefix) not in (None, replaced.shards):
+                        discard_data(storage, prefix, replaced.shards)
         except Error as error:
             log.warning("old checkpoints stay in %s until the next save: %s", directory, error)
         if storage.can_rename:  # the lock shows that their writers are dead

@@ -11,6 +11,7 @@ import pytest
 
 from cluster import checkpoint, errors
 from cluster.checkpoint import threads
+from cluster.checkpoint.transaction import Destination
 from cluster.checkpoint.writer import write_parts
 
 ROW = np.arange(6.0)
@@ -36,16 +37,12 @@ def test_overwrite_takes_another_count_and_leaves_no_stale_file(tmp_path):
         assert set(contents(tmp_path)) == {"ckpt.index", "ckpt.data-00000-of-00002", *shards}
 
 
-def test_data_index_and_directory_are_synced_in_order(tmp_path, monkeypatch):
-    events, fsync, replace = [], os.fsync, os.replace
+def test_new_directories_are_durable_before_anything_in_them(tmp_path, monkeypatch):
+    synced = []
     monkeypatch.setattr("sys.platform", "linux")
-    monkeypatch.setattr(os, "fsync", lambda fd: (events.append(os.fstat(fd).st_ino), fsync(fd)))
-    monkeypatch.setattr(os, "replace", lambda a, b: (events.append(b), replace(a, b)))
-    folder = tmp_path / "new"
-    checkpoint.write(folder / "ckpt", {"w": ROW})
-    data, index = folder / "ckpt.data-00000-of-00001", folder / "ckpt.index"
-    order = [tmp_path, data, str(data), index, folder, str(index), folder]
-    assert events == [step if isinstance(step, str) else step.stat().st_ino for step in order]
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
+    checkpoint.write(tmp_path / "a/b/ckpt", {"w": ROW})
+    assert synced[:2] == [tmp_path.stat().st_ino, (tmp_path / "a").stat().st_ino]
 
 
 @pytest.mark.parametrize("links", [True, False])
@@ -131,8 +128,9 @@ def test_merge_into_one_of_its_parts_moves_files(tmp_path, monkeypatch, links):
 )
 def test_refused_merge_changes_nothing(tmp_path, pieces_of, array, span, harm, error):
     a, b = str(tmp_path / "a"), str(tmp_path / "b")
-    sizes = write_parts({a: pieces_of("w", ROW, ((0, 3),)), b: pieces_of("w", array, (span,))})
-    assert sizes == {a: 24, b: 8 * (span[1] - span[0])}
+    one, two = (Destination(f"{part}.data-00000-of-00001", f"{part}.index") for part in (a, b))
+    sizes = write_parts({one: pieces_of("w", ROW, ((0, 3),)), two: pieces_of("w", array, (span,))})
+    assert sizes == {one: 24, two: 8 * (span[1] - span[0])}
     if harm:
         harm(f"{b}.data-00000-of-00001")
     before = contents(tmp_path)
