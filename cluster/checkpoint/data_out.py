@@ -120,8 +120,9 @@ def _bodies(array: Array, checksum_of_lengths: bytes) -> Iterator[bytes | memory
         if sum(map(len, batch)) <= CHUNK_BYTES:
             yield b"".join(batch)
             continue
-        for item in map(memoryview, batch):
-            yield from (item[at : at + CHUNK_BYTES] for at in range(0, len(item), CHUNK_BYTES))
+        for item in batch:
+            for start in range(0, len(item), CHUNK_BYTES):
+                yield memoryview(item)[start : start + CHUNK_BYTES]
 
 
 def _stored_size_of_strings(array: Array) -> int:

@@ -145,7 +145,8 @@ class Upload:
     def write_at(self, offset: int, buffers: Sequence[bytes | memoryview]) -> None:
         if offset != self._size or self._complete:
             raise errors.InternalError(f"{self._url} must be written in order, and before `sync`")
-        for view in map(memoryview, buffers):
+        for buffer in buffers:
+            view = memoryview(buffer)
             while len(view):
                 part = self._part_with_room()
                 room = part.capacity - part.size

@@ -1,0 +1,182 @@
+"""Rival, dead and late writers."""
+
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from cluster import checkpoint, errors
+from cluster.checkpoint import object_transaction
+from cluster.checkpoint.storage import storage_for
+from cluster.checkpoint.transaction import begin
+from cluster.checkpoint.writer import Piece, write_parts
+
+
+def fill(transaction, value):
+    pieces = [[Piece(name, (2,), ((0, 2),), np.full(2, value))] for name in "ab"]
+    write_parts(dict(zip(transaction.destinations, pieces, strict=True)))
+
+
+def save(prefix, value):
+    with begin(prefix, ["a", "b"]) as transaction:
+        fill(transaction, value)
+        transaction.commit()
+
+
+def values(prefix):
+    with checkpoint.open(prefix) as reader:
+        return {int(value) for name in "ab" for value in reader.read(name)}
+
+
+def is_one_checkpoint(keys):
+    count = len(keys) - 1
+    return keys == [*(f"ckpt.data-{n:05d}-of-{count:05d}" for n in range(count)), "ckpt.index"]
+
+
+def let_pass(monkeypatch, hours):
+    clock = SimpleNamespace(time=lambda: time.time() + hours * 3600)
+    monkeypatch.setattr(object_transaction, "time", clock)
+
+
+KILLED_AT_EVERY_STEP = """
+    import itertools, os, signal, sys
+    import numpy as np
+    from cluster import checkpoint, errors
+    from cluster.checkpoint import s3, uploads
+
+    def tensors(value, size=2):
+        return {"a": np.full(size, value, np.int8), "b": np.int8(value)}
+
+    def state(prefix):
+        try:
+            with checkpoint.open(prefix) as reader:
+                (value,) = {*np.unique(reader.read("a")), reader.read("b").item()}
+                return value
+        except errors.NotFoundError as error:
+            assert "there is no checkpoint" in str(error)
+            return 0
+
+    def die_before(step):
+        changes, once = itertools.count(), s3.S3.once
+        def counted(self, method, **arguments):
+            if not method.startswith(("get", "head", "list")) and next(changes) == step:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return once(self, method, **arguments)
+        s3.S3.once = counted
+
+    for step in itertools.count():
+        prefix = f"{sys.argv[1]}/{step}/ckpt"
+        checkpoint.write(prefix, tensors(1))
+        if not (child := os.fork()):
+            die_before(step)
+            checkpoint.write(prefix, tensors(2, uploads.PART_BYTES + 1))
+            os._exit(0)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        print(state(prefix), end="")
+        if status != -signal.SIGKILL:
+            sys.exit(status)
+"""
+
+
+def test_a_kill_at_any_step_leaves_old_or_new_and_debris_that_goes(s3, run_python, monkeypatch):
+    states = run_python(KILLED_AT_EVERY_STEP, s3.url, env=s3.env).stdout
+    assert re.fullmatch("1{10,}2{3,}", states)
+    assert s3.uploads()
+    let_pass(monkeypatch, hours=25)
+    for step in range(len(states)):
+        checkpoint.write(f"{s3.url}/{step}/ckpt", {"a": [3], "b": [3]})
+        assert values(f"{s3.url}/{step}/ckpt") == {3}
+    assert not s3.uploads()
+    keys = [key.split("/", 1) for key in s3.names()]
+    untidy = [
+        step
+        for step in range(len(states))
+        if not is_one_checkpoint([name for folder, name in keys if folder == str(step)])
+    ]
+    assert untidy == [1]  # killed between its claim and its marker
+
+
+def test_a_save_under_way_neither_blocks_another_nor_is_swept(s3):
+    prefix = f"{s3.url}/ckpt"
+    with begin(prefix, ["a", "b"]) as slow:
+        fill(slow, 1)
+        with pytest.raises(errors.NotFoundError):
+            checkpoint.open(prefix)
+        save(prefix, 2)
+        assert values(prefix) == {2}
+        slow.commit()
+    assert values(prefix) == {1}
+    assert is_one_checkpoint(s3.names())
+
+
+@pytest.mark.parametrize("moment", ["ckpt.data-00000-of-00003", "ckpt.index"])
+def test_a_rival_that_gets_in_just_before_a_put_is_noticed(s3, proxy, moment):
+    prefix, rivals = f"{s3.url}/ckpt", [2]
+    save(prefix, 1)
+
+    def overtake(request):
+        if request.method == "PUT" and request.path.endswith(moment) and rivals:
+            save(prefix, rivals.pop())
+
+    proxy.fault = overtake
+    save(prefix, 3)
+    assert not rivals
+    assert values(prefix) == {3}
+    assert is_one_checkpoint(s3.names())
+
+
+def test_racing_writers_leave_one_whole_checkpoint(s3):
+    if not s3.is_real:
+        pytest.skip("moto's conditional writes are not atomic")
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda value: save(f"{s3.url}/ckpt", value), range(12)))
+    assert len(values(f"{s3.url}/ckpt")) == 1
+    assert is_one_checkpoint(s3.names())
+
+
+def test_a_late_writer_of_a_failed_save_cannot_touch_the_next(s3):
+    prefix = f"{s3.url}/ckpt"
+    with begin(prefix, ["a", "b"]) as failed:
+        file = failed.destinations[1].data
+        late = storage_for(file).create(file)
+    save(prefix, 1)
+    assert storage_for(file).is_file(file)
+    with closing(late):
+        late.write_at(0, [bytes(16)])
+        with pytest.raises(errors.AlreadyExistsError):
+            late.sync()
+    assert values(prefix) == {1}
+
+
+def test_a_commit_in_doubt_keeps_its_data(s3, proxy):
+    def go_dark(request):
+        puts = [e for e in proxy.requests if e.method == "PUT" and e.path.endswith("/ckpt.index")]
+        if request in puts:
+            return "lose the answer" if len(puts) == 1 else 503
+
+    proxy.fault = go_dark
+    with pytest.raises(errors.UnavailableError):
+        save(f"{s3.url}/ckpt", 1)
+    assert values(f"{s3.url}/ckpt") == {1}
+
+
+def test_a_short_part_is_refused(s3):
+    with begin(f"{s3.url}/ckpt", ["a", "b"]) as transaction:
+        fill(transaction, 1)
+        s3.put("ckpt.data-00001-of-00002", b"short")
+        with pytest.raises(errors.DataLossError):
+            transaction.commit()
+    assert s3.names() == []
+
+
+def test_a_save_that_could_pass_for_debris_does_not_commit(s3, monkeypatch):
+    with begin(f"{s3.url}/ckpt", ["a", "b"]) as transaction:
+        fill(transaction, 1)
+        let_pass(monkeypatch, hours=13)
+        with pytest.raises(errors.DeadlineExceededError):
+            transaction.commit()
+    assert s3.names() == []

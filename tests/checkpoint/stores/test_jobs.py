@@ -1,0 +1,67 @@
+"""Jobs, the command and TensorFlow, with checkpoints on S3."""
+
+import os
+
+import numpy as np
+
+from cluster import checkpoint
+
+WEIGHTS = np.arange(24, dtype=np.float32).reshape(4, 6)
+
+
+def train(worker, steps):
+    w = worker.variable("w", WEIGHTS, ("x", None))
+    done, _ = worker.checkpoints.restore()
+    for step in range(done, steps):
+        w.assign(w.value + 1.0)
+        worker.checkpoints.save(step + 1)
+    return done, w.value.numpy()
+
+
+def test_a_job_on_ray_needs_credentials_only_in_its_env(s3, podslice_job, monkeypatch):
+    with monkeypatch.context() as patch:
+        for name in set(s3.env) - {"AWS_EC2_METADATA_DISABLED", "AWS_ENDPOINT_URL"}:
+            patch.delenv(name)
+        job = podslice_job(hosts=2, env=s3.env, checkpoints={"directory": f"{s3.url}/run"})
+        job.put("v", WEIGHTS, ("x", None))
+        job.save(f"{s3.url}/ckpt")
+        job.put("v", WEIGHTS * 0, ("x", None))
+        job.restore(f"{s3.url}/ckpt", sharding={"v": (None, "x")})
+        np.testing.assert_array_equal(job.get("v"), WEIGHTS)
+        assert [done for done, _ in job.run(train, 1)] == [0, 0]
+        assert [done for done, _ in job.run(train, 1)] == [1, 1]
+        assert "AWS_SECRET_ACCESS_KEY" not in os.environ
+    with checkpoint.open(f"{s3.url}/run") as reader:
+        np.testing.assert_array_equal(reader.read("w"), WEIGHTS + 1)
+
+
+def test_a_directory_resumes_keeps_its_last_and_opens_in_tensorflow(s3, thread_job, tmp_path):
+    import tensorflow as tf
+
+    keys = {"hosts": 2, "checkpoints": {"directory": s3.url, "keep": 2}}
+    thread_job(**keys).run(train, 2)
+    (done, weights), _ = thread_job(**keys).run(train, 3)
+    assert done == 2
+    np.testing.assert_array_equal(weights, WEIGHTS + 3)
+    assert {key.split(".")[0] for key in s3.names()} == {
+        "checkpoint",
+        "ckpt-2",
+        "ckpt-3",
+        "podslice",
+    }
+    checkpoint.write(f"{s3.url}/twice", {"w": 1})
+    checkpoint.write(f"{s3.url}/twice", {"w": 2})
+    for key in s3.names():
+        (tmp_path / key).write_bytes(s3.get(key))
+    latest = tf.train.latest_checkpoint(str(tmp_path))
+    np.testing.assert_array_equal(tf.train.load_variable(latest, "w"), WEIGHTS + 3)
+    assert tf.train.load_variable(str(tmp_path / "twice"), "w") == 2
+
+
+def test_the_command_takes_urls(s3, podslice):
+    source, target = f"{s3.url}/ckpt", f"{s3.url}/model.safetensors"
+    checkpoint.write(source, {"w": WEIGHTS})
+    for arguments in (["convert", source, target], ["diff", source, target]):
+        result = podslice("ckpt", *arguments, env=s3.env)
+        assert result.returncode == 0, result.stdout + result.stderr
+    assert s3.get("model.safetensors").endswith(WEIGHTS.tobytes())
