@@ -60,7 +60,9 @@ class RayKeeper:
         return result
 
     def write(self, path: str, offset: int, data: bytes) -> None:
-        self._get(self._actor.write.remote(path, offset, *_slices(data)))
+        # Ray's record of a call holds its arguments until the next report, a second's worth.
+        write = self._actor.write.options(enable_task_events=False)
+        self._get(write.remote(path, offset, *_slices(data)))
 
     def read(self, path: str, version: Hashable, offset: int, size: int) -> bytes:
         count = -(-size // _SLICE_BYTES)

@@ -102,6 +102,7 @@ def _start_keeper(config: JobConfig, node: str) -> Any:
         num_cpus=0,
         max_concurrency=keeper.THREADS,
         max_restarts=-1,
+        enable_task_events=False,  # a record of each chunk would crowd out all others
         runtime_env=_runtime_env(config),
         scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
     ).remote()
