@@ -7,6 +7,7 @@ go straight from the file into the caller's array. The format has no checksums.
 import json
 import math
 import os
+import re
 import sys
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -111,6 +112,7 @@ class SafetensorsReader(Reader):
     def __init__(self, path: str) -> None:
         super().__init__(path)
         self._files: dict[str, _File] = {}
+        self._damage: dict[str, DataLossError] = {}  # or each tensor would parse the header again
         if path.endswith(INDEX_SUFFIX):
             self._homes = _read_weight_map(path)
         else:
@@ -131,8 +133,14 @@ class SafetensorsReader(Reader):
     def _find(self, name: str) -> StoredTensor | None:
         if (path := self._homes.get(name)) is None:
             return None
+        if path in self._damage:
+            raise self._damage[path].with_traceback(None)
         if path not in self._files:
-            self._files[path] = _File(path)
+            try:
+                self._files[path] = _File(path)
+            except DataLossError as error:
+                self._damage[path] = error
+                raise
         return self._files[path].tensor(name)
 
 
@@ -141,11 +149,18 @@ def _read_weight_map(path: str) -> dict[str, str]:
     if not isinstance(weight_map, dict):
         raise damaged(path, "it has no weight_map")
     for name, file in weight_map.items():
-        if not isinstance(file, str) or "\0" in file or {"", ".."} & set(file.split("/")):
+        if not _is_file_name(file):
             raise damaged(path, f"it puts tensor {name!r} in {file!r}, not a file in its directory")
     # Links are not resolved: in Hugging Face's cache only the links have these names.
     directory = os.path.dirname(path)
     return {name: os.path.join(directory, file) for name, file in weight_map.items()}
+
+
+def _is_file_name(file: object) -> bool:
+    if not isinstance(file, str) or re.search("[\0\ud800-\udfff]", file):
+        return False
+    parts = file.encode().split(b"/")
+    return not {b"", b".."} & set(parts) and parts[-1] != b"." and max(map(len, parts)) < 256
 
 
 def _parse_object(text: bytes, path: str) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from cluster.core.boxes import Box
 from cluster.core.dtypes import Array
 
 _FEW = 16  # below this many pieces, a Python loop beats NumPy
+_MAX_CUTS = 16  # nested; in a spiral each cut would sort all the pieces to part off just one
 
 
 def split(box: Box, limit: int) -> Iterator[Box]:
@@ -36,14 +37,14 @@ def find_overlap(pieces: Sequence[Box]) -> tuple[Box, Box] | None:
     """
     if len(pieces) < 2 or _is_grid(pieces):
         return None
-    groups = [[box for box in pieces if boxes.size_of(box)]]
+    groups = [(0, [box for box in pieces if boxes.size_of(box)])]
     while groups:
-        group = groups.pop()
+        depth, group = groups.pop()
         if len(group) < 2:
             continue
-        cuts = (_cut(group, axis) for axis in range(len(group[0])))
+        cuts = (_cut(group, axis) for axis in range(len(group[0])) if depth < _MAX_CUTS)
         if parts := next((parts for parts in cuts if len(parts) > 1), None):
-            groups += parts
+            groups += [(depth + 1, part) for part in parts]
             continue
         tiling = Tiling(group)
         for position, box in enumerate(group):

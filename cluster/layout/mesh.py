@@ -11,9 +11,14 @@ from cluster.core.device_name import DeviceName
 from cluster.core.errors import InvalidArgumentError
 
 MAX_DEVICES = 1 << 20
+MAX_AXES = 64
 RESERVED_AXES = ("unsharded", "any", "match")
 _EMPTY = "empty_mesh"
 _XLA_FLAG = "use_xla_spmd"
+_ALL_OF_TYPE = re.compile(r"\*[A-Za-z][A-Za-z0-9_]{0,63}")  # short, since each device repeats it
+_USUAL_DEVICE = re.compile(
+    r"/job:[A-Za-z]\w*(?:/replica:\d{1,9})?/task:\d{1,9}/device:([A-Za-z]\w*):\d{1,9}", re.ASCII
+)
 _GRAMMAR = "NAME|x=2,y=3|*CPU, or NAME|DIMS|GLOBAL_IDS|LOCAL_IDS|LOCAL_DEVICES"
 
 
@@ -123,7 +128,7 @@ class Mesh:
         name, dims, *rest = fields
         axes = _parse_axes(dims)
         if len(rest) == 1:
-            if not rest[0].startswith("*"):
+            if not _ALL_OF_TYPE.fullmatch(rest[0]):
                 raise InvalidArgumentError("the third of three fields is a type, such as *CPU")
             ids = range(math.prod(axes.values()))
             devices = [f"/job:localhost/task:0/device:{rest[0][1:]}:{i}" for i in ids]
@@ -193,6 +198,8 @@ def _parse_axes(text: str) -> dict[str, int]:
 
 
 def _check_axes(axes: Mapping[str, int]) -> None:
+    if len(axes) > MAX_AXES:
+        raise InvalidArgumentError(f"a mesh has at most {MAX_AXES} axes, not {len(axes):,}")
     devices = 1
     for axis, size in axes.items():
         if not isinstance(axis, str) or axis in RESERVED_AXES or not re.fullmatch("[^|,=]+", axis):
@@ -208,6 +215,8 @@ def _check_axes(axes: Mapping[str, int]) -> None:
 
 
 def _device_type(device: str) -> str:
+    if isinstance(device, str) and (usual := _USUAL_DEVICE.fullmatch(device)):
+        return usual[1]  # a mesh may list a million, and the full grammar is slow
     name = DeviceName.parse(device)
     if name.job is None or name.task is None or name.type is None or name.id is None:
         raise InvalidArgumentError(
