@@ -1,0 +1,75 @@
+"""Time planning, merging and opening a checkpoint as its devices and pieces grow. No Ray."""
+
+import argparse
+import math
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from cluster import checkpoint
+from cluster.checkpoint.plan import TensorSpec, device_prefix, saving_spec
+from cluster.checkpoint.transaction import begin
+from cluster.checkpoint.writer import Piece, write_parts
+from cluster.core import boxes
+from cluster.layout import Layout, Mesh
+
+TENSORS = 123  # on 4,096 devices, just over 500,000 pieces
+SIDES = (16, 32, 64)
+BLOCKS = ((1, 1), (2, 1), (1, 4))  # tiny, so that the bookkeeping is what is timed
+
+
+def measure(side: int, folder: Path) -> dict[str, float]:
+    """CPU seconds for each step, on a square mesh."""
+    seconds: dict[str, float] = {}
+
+    @contextmanager
+    def timing(step: str) -> Iterator[None]:
+        start = time.process_time()
+        yield
+        seconds[step] = time.process_time() - start
+
+    layout, prefix = Layout(Mesh({"x": side, "y": side}), ("x", "y")), str(folder / "ckpt")
+    arrays = {}
+    for number in range(TENSORS):
+        shape = layout.global_shape(BLOCKS[number % len(BLOCKS)])
+        arrays[f"layer/{number}"] = np.arange(math.prod(shape), dtype="f4").reshape(shape) + number
+    specs = [TensorSpec(name, a.shape, a.dtype, layout) for name, a in arrays.items()]
+    with timing("plan"):
+        plan = saving_spec(specs)
+    with begin(prefix, [device_prefix("ckpt", device, side**2) for device in plan]) as transaction:
+        for destination, saves in zip(transaction.destinations, plan.values(), strict=True):
+            pieces = [Piece(s.name, s.shape, b, arrays[s.name][boxes.index(b)]) for s, b in saves]
+            write_parts({destination: pieces})
+        with timing("merge"):
+            transaction.commit()
+    with timing("open"):
+        reader = checkpoint.open(prefix)
+    with timing("locate"):
+        for name in arrays:
+            reader.check_sizes(name)
+    if sum(len(reader.pieces(name)) for name in arrays) != TENSORS * side**2:
+        raise SystemExit("the checkpoint has the wrong number of pieces")
+    for name in list(arrays)[-len(BLOCKS) :]:
+        np.testing.assert_array_equal(reader.read(name), arrays[name])
+    return seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--directory", type=Path, help="where to write (default: a temporary one)")
+    directory = parser.parse_args().directory
+    print("| Devices | Pieces | Plan | Merge | Open | Locate |\n" + "| --- " * 6 + "|")
+    for side in SIDES:
+        with tempfile.TemporaryDirectory(prefix="podslice-bench-", dir=directory) as scratch:
+            seconds = measure(side, Path(scratch))
+        pieces = TENSORS * side**2
+        cells = [f"{each:.2f} s ({each / pieces * 1e6:.1f})" for each in seconds.values()]
+        print(f"| {side**2:,} | {pieces:,} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+"""Work grows linearly. It is counted in lines of Python run, which load cannot disturb."""
+
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+from cluster import Layout, Mesh, checkpoint
+from cluster.checkpoint.plan import TensorSpec, saving_spec
+from cluster.checkpoint.tiling import find_overlap
+from cluster.checkpoint.transaction import begin
+from cluster.checkpoint.writer import Piece, write_parts
+from cluster.core import boxes
+
+
+def lines_run(function):
+    count = 0
+
+    def trace(frame, event, argument):
+        nonlocal count
+        count += 1
+        return trace
+
+    previous = sys.gettrace(), threading.gettrace()
+    sys.settrace(trace)
+    threading.settrace(trace)
+    try:
+        function()
+    finally:
+        sys.settrace(previous[0])
+        threading.settrace(previous[1])
+    return count
+
+
+def costs(folder, devices, tensors):
+    layout = Layout(Mesh({"x": devices // 4, "y": 4}), ("x", "y"))
+    array = np.zeros(layout.global_shape((1, 2)), np.float32)
+    specs = [TensorSpec(f"t{n}", array.shape, array.dtype, layout) for n in range(tensors)]
+    plan, prefix = saving_spec(specs), str(folder / f"{devices}-{tensors}")
+
+    def open_all():
+        reader = checkpoint.open(prefix)
+        for spec in specs:
+            reader.check_sizes(spec.name)
+            assert len(reader.pieces(spec.name)) == devices
+
+    with begin(prefix, [f"part-{device}" for device in plan]) as transaction:
+        parts = [
+            [Piece(spec.name, spec.shape, box, array[boxes.index(box)]) for spec, box in saves]
+            for saves in plan.values()
+        ]
+        write_parts(dict(zip(transaction.destinations, parts, strict=True)))
+        merging = lines_run(transaction.commit)
+    return np.array([lines_run(lambda: saving_spec(specs)), merging, lines_run(open_all)])
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        pytest.param([(16, 2), (64, 2), (256, 2)], id="devices"),
+        pytest.param([(4, 16), (4, 64), (4, 256)], id="tensors"),
+    ],
+)
+def test_planning_merging_and_opening_grow_linearly(tmp_path, sizes):
+    costs(tmp_path, 8, 1)  # imports and other one-time work
+    small, medium, large = (costs(tmp_path, *size) for size in sizes)
+    # Differences drop the fixed cost. Linear growth gives 4, and quadratic growth 16.
+    growth = (large - medium) / (medium - small)
+    assert ((growth > 3) & (growth < 4.5)).all(), growth
+
+
+def test_a_spiral_of_pieces_is_not_sorted_once_for_each():
+    def spiral(turns):
+        rows = [((n, n + 1), (n, turns)) for n in range(turns)]
+        return rows + [((n + 1, turns), (n, n + 1)) for n in range(turns - 1)]
+
+    assert find_overlap(spiral(100)) is None
+    assert find_overlap([*spiral(100), ((90, 91), (95, 96))])
+    small, large = (lines_run(lambda n=n: find_overlap(spiral(n))) for n in (100, 400))
+    assert large < 5 * small
