@@ -23,6 +23,10 @@ class ReplacedError(errors.FailedPreconditionError):
     """An object changed while it was being read."""
 
 
+class UnsureError(errors.UnavailableError):
+    """A write was repeated, and met an object that may have come before or after it."""
+
+
 def replaced(url: str) -> ReplacedError:
     return ReplacedError(f"{url} changed after it was opened: reopen it")
 

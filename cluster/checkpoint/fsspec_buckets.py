@@ -108,7 +108,7 @@ class FsspecBuckets:
                 if attempts == 1:
                     raise
                 if self._once("cat_file", url) != body:
-                    raise errors.UnavailableError(
+                    raise buckets.UnsureError(
                         f"cannot tell whether {url} was written: save again"
                     ) from None
 

@@ -9,7 +9,7 @@ import functools
 import os
 from contextlib import AbstractContextManager, nullcontext, suppress
 
-from cluster.checkpoint.buckets import ABSENT, Buckets, Stat
+from cluster.checkpoint.buckets import ABSENT, Buckets, Stat, UnsureError
 from cluster.checkpoint.uploads import Upload
 from cluster.core import errors
 
@@ -110,7 +110,7 @@ class ObjectStore:
         buckets, placeholder = buckets_for(path), _WRITING + os.urandom(16).hex().encode()
         try:
             return Upload(buckets, path, buckets.put(path, placeholder, ABSENT))
-        except errors.AlreadyExistsError:
+        except (errors.AlreadyExistsError, UnsureError):
             stat = buckets.stat(path)
             if not stat or stat.size != _PLACEHOLDER_BYTES:
                 raise

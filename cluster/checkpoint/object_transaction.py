@@ -21,7 +21,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Self
 
-from cluster.checkpoint.buckets import ABSENT, ReplacedError
+from cluster.checkpoint.buckets import ABSENT, ReplacedError, UnsureError
 from cluster.checkpoint.bundle import NATIVE_BIG_ENDIAN, encode_index
 from cluster.checkpoint.debris import live_count
 from cluster.checkpoint.merging import merge_indexes
@@ -121,7 +121,7 @@ def _claim(prefix: str, at_least: int, names: list[str]) -> int:
         taken.add(live_count(_STORE, prefix) or 0)
     free = (count for count in itertools.count(at_least) if count not in taken)
     for count in itertools.islice(free, _MOST_RACES):
-        with suppress(errors.AlreadyExistsError):
+        with suppress(errors.AlreadyExistsError, UnsureError):
             _STORE.claim(data_file(prefix, 0, count))
             return count
     raise errors.UnavailableError(

@@ -158,7 +158,7 @@ class S3:
         head = self._head(url)
         if head and stamp in head.get("Metadata", {}).values():
             return str(head["ETag"])
-        raise errors.UnavailableError(
+        raise buckets.UnsureError(
             f"cannot tell whether {url} was written, since an answer was lost while another "
             "writer changed it: save again"
         )

@@ -16,7 +16,7 @@ from cluster.core import errors
 
 PART_BYTES = 8 << 20  # S3 takes no part under 5 MiB but the last
 MAX_PARTS = 10_000
-BUDGET_BYTES = 64 << 20
+BUDGET_BYTES = 32 << 20  # loading a client takes about 60 MiB of the 128 that a save may add
 _PATIENCE_SECONDS = 60
 _THREADS = 4
 

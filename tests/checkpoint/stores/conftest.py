@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 import uuid
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
@@ -49,7 +49,7 @@ def seaweed_command(folder, port, others):
             "-master.electionTimeout=200ms",
             "-master.heartbeatInterval=100ms",
         ),
-        *("-master.volumeSizeLimitMB=1024", "-volume.max=32", "-volume.minFreeSpace=0"),
+        *("-master.volumeSizeLimitMB=2048", "-volume.max=32", "-volume.minFreeSpace=0"),
         *(f"-{name}={number}" for name, number in zip(names, others, strict=True)),
     ]
 
@@ -89,11 +89,21 @@ def s3_server(tmp_path_factory):
             assert server.poll() is None, (folder / "log").read_text()
             assert time.monotonic() < deadline, (folder / "log").read_text()
             time.sleep(0.1)
+        if is_real:
+            add_volume(master_port=others[1])
         yield SimpleNamespace(env=env, port=port, client=client, is_real=is_real)
     finally:
         server.kill()
         server.wait()
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def add_volume(master_port):
+    """Left to itself, a new SeaweedFS keeps the first write waiting for 10 s or more."""
+    with closing(http.client.HTTPConnection("127.0.0.1", master_port, timeout=1)) as master:
+        master.request("GET", "/vol/grow?collection=tests&count=1")
+        with suppress(TimeoutError):
+            master.getresponse()
 
 
 def use(monkeypatch, env):

@@ -67,9 +67,7 @@ def test_keys_are_literal(root):
     for value, name in enumerate([*names, "a*"]):
         checkpoint.write(f"{root}/{name}/{name}", {"w": value})
     assert [read(f"{root}/{name}/{name}") for name in names] == [5, 1, 2, 3, 4]
-    assert storage.storage_for(root).names_in(f"{root}/{names[-1]}") == [
-        names[-1] + file.removeprefix("ckpt") for file in FILES
-    ]
+    assert storage.storage_for(root).names_in(root) == sorted(names)
 
 
 def test_streams_replace_a_checkpoint(root):

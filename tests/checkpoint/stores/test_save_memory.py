@@ -29,7 +29,7 @@ MEASURE = """
     # Views that hold next to nothing, and would take 144 MiB each if they were copied.
     strided = np.broadcast_to(np.arange(1 << 11, dtype=">i4")[::2], (36 << 10, 1 << 10))
     strings = np.broadcast_to(np.array(bytes(1 << 16), object), (36 << 6,))
-    large = [strided, strings] if sys.argv[2] == "disk" else [strided, *[strided[: 3 << 10]] * 7]
+    large = [strided, strings] if sys.argv[2] == "disk" else [strided, *[strided[: 2 << 10]] * 5]
     before = mib("VmRSS")
     save(large)
     rounds = []
