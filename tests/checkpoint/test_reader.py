@@ -12,6 +12,7 @@ from cluster import checkpoint, errors
 from cluster.checkpoint import local_disk, slices
 from cluster.checkpoint.bundle import encode_index
 from cluster.checkpoint.checksum import crc32c, mask
+from cluster.checkpoint.transaction import begin
 from cluster.checkpoint.writer import write_parts
 from cluster.core.protos.tensor_bundle_pb2 import BundleEntryProto
 
@@ -24,9 +25,15 @@ CUTS = [
 ]
 
 
+def save(folder, pieces):
+    with begin(str(folder / "ckpt"), ["part"]) as transaction:
+        write_parts({transaction.destinations[0]: pieces})
+        transaction.commit()
+
+
 @pytest.fixture
 def cube(tmp_path, pieces_of, tiny_chunks):
-    write_parts({str(tmp_path / "ckpt"): pieces_of("cube", CUBE, *CUTS)})
+    save(tmp_path, pieces_of("cube", CUBE, *CUTS))
     return checkpoint.open(tmp_path / "ckpt")
 
 
@@ -72,7 +79,7 @@ def test_wrong_destination(cube, box, array):
 
 
 def test_a_gap_is_an_error(tmp_path, pieces_of):
-    write_parts({str(tmp_path / "ckpt"): pieces_of("cube", CUBE, *CUTS[:-1])})
+    save(tmp_path, pieces_of("cube", CUBE, *CUTS[:-1]))
     with pytest.raises(errors.DataLossError, match="lacks 10 elements"):
         checkpoint.open(tmp_path / "ckpt").read("cube")
 
