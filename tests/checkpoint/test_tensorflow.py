@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 from cluster import checkpoint, errors
+from cluster.checkpoint.paths import data_file, index_file
 from cluster.checkpoint.state import State, read_state, write_state
+from cluster.checkpoint.transaction import Destination
 from cluster.checkpoint.writer import write_parts
 
 NUMBERS = ["f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "c8", "c16"]
@@ -65,7 +67,8 @@ def test_tensorflow_reads_a_merge_over_an_old_checkpoint(tf, tmp_path, pieces_of
     for values in (np.zeros_like(array), array):
         parts = {str(tmp_path / f"p{i}"): pieces_of("w\0", values, c) for i, c in enumerate(cuts)}
         parts[str(tmp_path / "nothing")] = []
-        write_parts(parts)
+        for prefix, pieces in parts.items():
+            write_parts({Destination(data_file(prefix, 0, 1), index_file(prefix)): pieces})
         checkpoint.merge(list(parts), tmp_path / "ckpt")
     (got,) = tf.raw_ops.RestoreV2(
         prefix=str(tmp_path / "ckpt"),
