@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from cluster.checkpoint.checksum import combine, crc32c, mask
+from cluster.checkpoint.replay import remembered
 from cluster.checkpoint.storage import Source, storage_for
 from cluster.checkpoint.threads import CHUNK_BYTES, SPAN_BYTES, run_all
 from cluster.checkpoint.tiling import split
@@ -19,7 +20,6 @@ from cluster.core.dtypes import Array
 from cluster.core.errors import DataLossError, Error, FailedPreconditionError
 
 _SMALL_BYTES = 64 << 10  # up to here a copy costs less than a system call
-_MAX_GAP_BYTES = 4 << 10  # read over, to keep small pieces in one call
 _E = TypeVar("_E", bound=Error)
 
 
@@ -165,7 +165,7 @@ def _batches(reads: Sequence[Read]) -> list[list[Read]]:
         start = end = -CHUNK_BYTES
         for read in sorted(in_file, key=lambda read: read[0].offset):
             _, offset, size, *_ = read[0]
-            if not end <= offset <= end + _MAX_GAP_BYTES or offset + size > start + CHUNK_BYTES:
+            if offset != end or offset + size > start + CHUNK_BYTES:
                 batches.append([])
                 start = offset
             batches[-1].append(read)
@@ -193,7 +193,7 @@ def _read_batch(batch: list[Read]) -> None:
 def open_file(path: str) -> Iterator[Source]:
     try:
         with closing(storage_for(path).open(path)) as source:
-            yield source
+            yield remembered(source, path)
     except Error as error:
         blame(error, path)
         raise

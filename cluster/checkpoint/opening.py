@@ -83,10 +83,8 @@ def _open_directory(directory: str) -> Reader:
         latest = state.latest if URL.match(state.latest) else os.path.join(directory, state.latest)
         places = [latest]
         if latest == state.latest:
-            # TensorFlow often stores absolute paths, which go stale when the directory moves.
-            here = os.path.join(directory, os.path.basename(latest))
-            on_disk = not URL.match(directory) and not URL.match(latest)
-            places = [latest, here] if on_disk else [here, latest]
+            # TensorFlow often stores absolute paths, which a moved or copied directory outlives.
+            places.insert(0, os.path.join(directory, os.path.basename(latest)))
         for place in places:
             if reader := _open_files(place):
                 return reader

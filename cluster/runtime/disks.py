@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from cluster import checkpoint
 from cluster.checkpoint import Reader
+from cluster.checkpoint.replay import Reads, remembering
 from cluster.checkpoint.state import STATE_FILE
 from cluster.checkpoint.storage import storage_for
 from cluster.core import wording
@@ -31,6 +32,7 @@ class _Copy:
     """A checkpoint as one node has it."""
 
     path: str
+    reads: Reads
     files: list[str]
     fingerprint: bytes
     on_keeper: bool
@@ -38,7 +40,7 @@ class _Copy:
 
     def is_here(self) -> bool:
         try:
-            return probes.fingerprint(self.files) == self.fingerprint
+            return probes.fingerprint(self.files, not self.on_keeper) == self.fingerprint
         except Error:
             return False
 
@@ -72,8 +74,8 @@ class Disks:
         signature = f"restore({path!r})"
         # A directory's latest checkpoint may change meanwhile, so one host decides for all.
         if self._keeper is None or is_url(path):
-            found = channel.on_first_host(signature, lambda: _resolve(path))
-            return channel.on_every_host(signature, lambda: checkpoint.open(found))
+            found, reads = channel.on_first_host(signature, lambda: _resolve(path))
+            return channel.on_every_host(signature, lambda: _open_again(found, reads))
         copy = channel.on_first_host(signature, lambda: self._find(path))
         try:
             return channel.on_every_host(signature, lambda: self._open(copy, channel.host))
@@ -119,26 +121,32 @@ class Disks:
                     f"the driver's node has no {copy.path}, and host {host} lacks the copy that "
                     "host 0 has, or has another: put it on the driver's node, or on every host"
                 )
-            return checkpoint.open(copy.path)
+            return _open_again(copy.path, copy.reads)
         # Even on a shared disk, a node's cache may still hide a file or show the one before.
         if copy.probe is not None and probes.is_seen(copy.probe) and copy.is_here():
-            return checkpoint.open(copy.path)
-        reader = checkpoint.open(self.relayed(copy.path))
+            return _open_again(copy.path, copy.reads)
+        reader = _open_again(self.relayed(copy.path), copy.reads)
         reader.path = copy.path
         return reader
 
 
-def _resolve(path: str) -> str:
-    with checkpoint.open(path) as reader:
-        return reader.path
+def _resolve(path: str) -> tuple[str, Reads]:
+    reads: Reads = {}
+    with remembering(reads), checkpoint.open(path) as reader:
+        return reader.path, reads
+
+
+def _open_again(path: str, reads: Reads) -> Reader:
+    with remembering(dict(reads)):
+        return checkpoint.open(path)
 
 
 def _describe(path: str, on_keeper: bool) -> _Copy:
-    found = _resolve(path)
+    found, reads = _resolve(path)
     files = probes.files_of(found)
-    fingerprint = probes.fingerprint(files)
+    fingerprint = probes.fingerprint(files, not on_keeper)
     probe = probes.place(os.path.dirname(found)) if on_keeper else None
-    return _Copy(found, files, fingerprint, on_keeper, probe)
+    return _Copy(found, reads, files, fingerprint, on_keeper, probe)
 
 
 def _has_state_file(path: str) -> bool:

@@ -109,7 +109,8 @@ class _Loader:
         held = self._device.local_boxes(layout, info.shape)
         try:
             blocks = {at: np.empty(boxes.shape_of(box), info.dtype) for at, box in held.items()}
-        except MemoryError:
+        except (MemoryError, ValueError):
+            self._reader.check_sizes(name)  # a damaged index may claim any size
             raise ResourceExhaustedError(
                 f"{name!r}, of shape {info.shape}, does not fit in memory under the sharding "
                 f"{layout.sharding}: split it over more hosts"

@@ -70,13 +70,13 @@ def files_of(checkpoint: str) -> list[str]:
     return list(filter(storage.is_file, files))
 
 
-def fingerprint(files: Sequence[str]) -> bytes:
-    """Covers a bundle's whole index, and so its checksums; of other formats, sizes and samples."""
+def fingerprint(files: Sequence[str], with_index: bool) -> bytes:
+    """Covers sizes, a bundle's index if asked, and samples of the formats that have none."""
     digest = hashlib.blake2b(digest_size=16)
     for file in files:
         with closing(storage_for(file).open(file)) as source:
             digest.update(source.size.to_bytes(8))
-            if file.endswith(".index"):
+            if with_index and file.endswith(".index"):
                 step = _SAMPLE_BYTES
             elif prefix_of(file) is None:
                 step = max(_SAMPLE_BYTES, source.size // _SAMPLES)

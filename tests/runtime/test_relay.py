@@ -109,7 +109,7 @@ def test_a_shared_disk_whose_cache_is_stale_only_costs_speed(
     job = grid_job(thread_job)
     prefix = job.save(tmp_path / "ckpt")
     answers = iter([b"the keeper's"])
-    monkeypatch.setattr(probes, "fingerprint", lambda files: next(answers, b"cached"))
+    monkeypatch.setattr(probes, "fingerprint", lambda *_: next(answers, b"cached"))
     job.restore(prefix)
     assert keeper.passed >= GRID.nbytes
 
