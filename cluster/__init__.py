@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from cluster import checkpoint as checkpoint
     from cluster import devices as devices
     from cluster import errors as errors
+    from cluster import graph as graph
     from cluster import ops as ops
     from cluster.config import JobConfig as JobConfig
     from cluster.core.device_name import DeviceName as DeviceName
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from cluster.layout import Layout as Layout
     from cluster.layout import Mesh as Mesh
 
-_MODULES = ("checkpoint", "devices", "errors", "ops")
+_MODULES = ("checkpoint", "devices", "errors", "graph", "ops")
 _HOMES = {
     "RESOURCE": "cluster.core.dtypes",
     "Context": "cluster.eager",

@@ -56,6 +56,10 @@ def op_names() -> list[str]:
     return list(_lines())
 
 
+def is_op(name: str) -> bool:
+    return name in _lines()
+
+
 @cache
 def signature_of(name: str) -> Signature:
     if name not in _lines():
