@@ -43,10 +43,15 @@ def let_pass(monkeypatch, hours):
 
 
 KILLED_AT_EVERY_STEP = """
-    import itertools, os, signal, sys
+    import functools, itertools, os, signal, sys
     import numpy as np
+    from botocore.loaders import JSONFileLoader
     from cluster import checkpoint, errors
     from cluster.checkpoint import s3, uploads
+
+    # So that each child need not parse the description of S3 again, or send more than it must.
+    JSONFileLoader.load_file = staticmethod(functools.cache(JSONFileLoader().load_file))
+    uploads.PART_BYTES = 5 << 20
 
     def tensors(value, size=2):
         return {"a": np.full(size, value, np.int8), "b": np.int8(value)}
@@ -54,7 +59,8 @@ KILLED_AT_EVERY_STEP = """
     def state(prefix):
         try:
             with checkpoint.open(prefix) as reader:
-                (value,) = {*np.unique(reader.read("a")), reader.read("b").item()}
+                a = reader.read("a")
+                (value,) = {int(a.min()), int(a.max()), int(reader.read("b"))}
                 return value
         except errors.NotFoundError as error:
             assert "there is no checkpoint" in str(error)
