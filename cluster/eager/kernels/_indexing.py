@@ -1,5 +1,6 @@
 """What the array kernels share: reading shape-like inputs, and updates under either namespace."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,11 @@ def read_int(value: Array, name: str, *, or_vector: bool = False) -> int:
     """`or_vector` also allows a vector of one element, as some of TensorFlow's ops do."""
     require_scalar(value, name, or_vector=or_vector)
     return int(value.item())
+
+
+def read_path(value: Array, name: str) -> str:
+    require_scalar(value, name, or_vector=True)
+    return os.fsdecode(value.item())
 
 
 def require_scalar(value: Array, name: str, *, or_vector: bool = False) -> None:

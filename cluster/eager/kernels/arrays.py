@@ -7,6 +7,7 @@ import numpy as np
 
 from cluster.core.dtypes import Array, DType, name_of
 from cluster.core.errors import InvalidArgumentError
+from cluster.eager.kernels import variants
 from cluster.eager.kernels._indexing import (
     read_int,
     read_shape,
@@ -16,7 +17,7 @@ from cluster.eager.kernels._indexing import (
 from cluster.eager.table import Namespace, kernel
 
 
-@kernel("Identity", "IdentityN", "Snapshot", "StopGradient")
+@kernel("Identity", "IdentityN", "PreventGradient", "Snapshot", "StopGradient")
 def identity(xp: Namespace, value: Any) -> Any:
     return value
 
@@ -32,7 +33,7 @@ def const(xp: Namespace, *, value: Array, dtype: DType) -> Any:
 
 @kernel("ZerosLike")
 def zeros_like(xp: Namespace, x: Array) -> Any:
-    return zeros(xp, x.shape, x.dtype)
+    return variants.zeros_like(x) if xp is np else zeros(xp, x.shape, x.dtype)
 
 
 @kernel("OnesLike")

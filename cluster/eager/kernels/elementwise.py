@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from cluster.core.dtypes import Array
-from cluster.core.errors import Error, InternalError, InvalidArgumentError, UnimplementedError
+from cluster.core.errors import Error, InternalError, InvalidArgumentError
+from cluster.eager.kernels import variants
 from cluster.eager.kernels.numerics import (
     divide_toward_zero,
     in_float32,
@@ -92,8 +93,8 @@ def squared_difference(xp: Namespace, x: Array, y: Array) -> Any:
 
 @kernel("AddN")
 def add_n(xp: Namespace, inputs: list[Array]) -> Any:
-    if not hasattr(inputs[0], "dtype"):
-        raise UnimplementedError("variants cannot be added: add the tensors that they hold")
+    if isinstance(inputs[0], variants.Variant):
+        return reduce(variants.add, inputs)
     require_same_shape(*inputs)
     return reduce(xp.add, map(widen, inputs)).astype(inputs[0].dtype, copy=False)
 

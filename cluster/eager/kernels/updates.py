@@ -3,6 +3,8 @@
 Each returns a tuple with a value for each variable, so any kind of variable can use it.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from cluster.core.dtypes import Array
 from cluster.core.errors import InvalidArgumentError
 from cluster.eager.kernels.numerics import (
     combine_rows,
+    divide_toward_zero,
     is_integer,
     require_same_shape,
     require_scalars,
@@ -37,8 +40,10 @@ def check_indices(indices: Array, size: int) -> None:
         raise InvalidArgumentError(f"index {bad} is not in [0, {size})")
 
 
-def scatter_add(xp: Namespace, var: Array, indices: Array, updates: Array) -> Values:
-    """Needs NumPy."""
+def scatter(
+    combine: np.ufunc | None, xp: Namespace, var: Array, indices: Array, updates: Array
+) -> Values:
+    """Needs NumPy. Without `combine`, the last update of a row replaces it."""
     if var.ndim == 0:
         raise InvalidArgumentError("a scalar variable has no rows to update")
     shape = indices.shape + var.shape[1:]
@@ -49,8 +54,30 @@ def scatter_add(xp: Namespace, var: Array, indices: Array, updates: Array) -> Va
     check_indices(indices, len(var))
     result = var.copy()
     rows = np.broadcast_to(updates, shape).reshape(indices.size, *var.shape[1:])
-    combine_rows(np.add, result, indices.reshape(-1), rows)
+    ids = indices.reshape(-1)
+    if combine is None:
+        result[ids] = rows
+    elif combine is np.divide and is_integer(var):
+        if not updates.all():
+            raise InvalidArgumentError("an integer cannot be divided by zero")
+        for at, row in zip(ids.tolist(), rows, strict=True):
+            result[at] = divide_toward_zero(np, result[at], row)
+    else:
+        combine_rows(combine, result, ids, rows)
     return (result,)
+
+
+# By the name of the op on a ref variable.
+SCATTERS: dict[str, Callable[..., Values]] = {
+    "ScatterAdd": partial(scatter, np.add),
+    "ScatterDiv": partial(scatter, np.divide),
+    "ScatterMax": partial(scatter, np.maximum),
+    "ScatterMin": partial(scatter, np.minimum),
+    "ScatterMul": partial(scatter, np.multiply),
+    "ScatterSub": partial(scatter, np.subtract),
+    "ScatterUpdate": partial(scatter, None),
+}
+scatter_add = SCATTERS["ScatterAdd"]
 
 
 def _require_floats(var: Array) -> None:

@@ -126,6 +126,17 @@ def var_is_initialized(xp: Namespace, handle: Handle, *, resource_manager: Resou
         return False
 
 
+@kernel("DisableCopyOnRead", host_only=True)
+def disable_copy_on_read(
+    xp: Namespace, handle: Handle, *, resource_manager: ResourceManager
+) -> None:
+    """A read never copies here, so this only checks that the variable has a value."""
+    try:
+        _find(resource_manager, handle, None)
+    except NotFoundError as error:
+        raise FailedPreconditionError(str(error)) from None
+
+
 @kernel("DestroyResourceOp", host_only=True)
 def destroy_resource(
     xp: Namespace, handle: Handle, *, ignore_lookup_error: bool, resource_manager: ResourceManager
@@ -180,7 +191,7 @@ add_kernels(
         "ResourceApplyAdam": _updating_with_momentum(updates.adam),
         "ResourceApplyGradientDescent": _updating(updates.gradient_descent),
         "ResourceApplyMomentum": _updating_with_momentum(updates.momentum),
-        "ResourceScatterAdd": _updating(updates.scatter_add),
+        **{f"Resource{name}": _updating(rule) for name, rule in updates.SCATTERS.items()},
     },
     host_only=True,
 )
