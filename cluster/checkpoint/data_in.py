@@ -11,7 +11,7 @@ import numpy as np
 
 from cluster.checkpoint.checksum import combine, crc32c, mask
 from cluster.checkpoint.replay import remembered
-from cluster.checkpoint.storage import Source, storage_for
+from cluster.checkpoint.storage import Source, expect_reads, storage_for
 from cluster.checkpoint.threads import CHUNK_BYTES, SPAN_BYTES, run_all
 from cluster.checkpoint.tiling import split
 from cluster.core import boxes
@@ -127,6 +127,8 @@ def _read_span(extent: Extent, wanted: Wanted, span: Box, start: int) -> tuple[i
     staging = np.empty(CHUNK_BYTES // dtype.itemsize, dtype)  # takes no memory until touched
     crc, offset = 0, start
     with naming(wanted.name), opened(extent) as source:
+        if extent.masked_crc is not None:  # then all of the span is read
+            expect_reads(source, start, boxes.size_of(span) * dtype.itemsize)
         for box in split(span, len(staging)):
             count = boxes.size_of(box)
             owner, values, needed = _landing_place(wanted, box)

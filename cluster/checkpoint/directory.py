@@ -22,7 +22,7 @@ from cluster.checkpoint.ledger import (
 from cluster.checkpoint.paths import data_file, index_file
 from cluster.checkpoint.retention import Retention
 from cluster.checkpoint.state import STATE_FILE, read_state, write_state
-from cluster.checkpoint.storage import storage_for
+from cluster.checkpoint.storage import URL, storage_for
 from cluster.core import wording
 from cluster.core.errors import DataLossError, Error, FailedPreconditionError, UnavailableError
 
@@ -183,7 +183,7 @@ def _listed(directory: str, names: set[str]) -> list[str]:
         """TensorFlow often stores absolute paths, which go stale in a moved or copied directory."""
         name = os.path.basename(prefix)
         is_here = index_file(name) in names or name.replace("?????", "00000") in names
-        return name if is_here and prefix != name and os.path.isabs(prefix) else prefix
+        return name if is_here and (os.path.isabs(prefix) or URL.match(prefix)) else prefix
 
     newest_first = map(here, filter(None, [state.latest, *reversed(state.all_prefixes)]))
     return list(dict.fromkeys(newest_first))[::-1]

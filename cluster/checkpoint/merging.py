@@ -27,13 +27,15 @@ def merge(parts: Iterable[PathLike], prefix: PathLike) -> None:
         raise InvalidArgumentError(f"merge takes a list of prefixes: try [{parts!r}]")
     prefix = as_destination(prefix)
     storage = storage_for(prefix)
-    if not storage.can_rename:
-        raise UnimplementedError(
-            f"merge moves files, and the storage of {prefix} cannot: merge on a disk, then upload"
-        )
+    sources = list(map(as_path, parts))
+    for path in (prefix, *sources):
+        if not storage_for(path).can_rename:
+            raise UnimplementedError(
+                f"merge moves files, and the storage of {path} cannot: merge on a disk, then upload"
+            )
     merged = _Merged()
-    for part in parts:
-        merged.add(Index(as_path(part)))
+    for part in sources:
+        merged.add(Index(part))
     entries = merged.finish()
     run_all([partial(storage.sync, file) for file in merged.files])  # TensorFlow's writer does not
     with closing(Workspace(prefix)) as space:

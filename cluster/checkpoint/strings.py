@@ -13,15 +13,6 @@ from cluster.checkpoint.checksum import crc32c, mask
 from cluster.core.dtypes import Array
 
 
-def encode(array: Array) -> tuple[bytes, int]:
-    """The stored bytes, and the entry's CRC."""
-    items = array.ravel().tolist()
-    lengths = list(map(len, items))
-    crc = _crc_of_lengths(lengths, "=")
-    body = b"".join([struct.pack("=I", mask(crc)), *items])
-    return b"".join(map(varint.encode, lengths)) + body, crc32c(body, crc)
-
-
 def decode(stored: bytes, count: int, masked_crc: int, byte_order: str) -> Array:
     """A flat array of `count` strings. Bad bytes raise ValueError."""
     lengths, position = [], 0

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 from cluster import Layout, Mesh, checkpoint, errors
-from cluster.checkpoint import slices, strings, table, varint
+from cluster.checkpoint import slices, table, varint
 from cluster.checkpoint.bundle import encode_index
 from cluster.checkpoint.checksum import crc32c, mask
 from cluster.checkpoint.comparing import compare
@@ -87,7 +87,9 @@ def entry(dtype, shape, cuts=(), **place):
 
 
 def bundle_messages(folder):
-    text, crc = strings.encode(np.array([b"ab", b""], object))
+    lengths = struct.pack("<2I", 2, 0)
+    body = struct.pack("<I", mask(crc32c(lengths))) + b"ab"
+    text, crc = bytes([2, 0]) + body, crc32c(lengths + body)
     (folder / "ckpt.data-00000-of-00001").write_bytes(VALUES + text)
     messages = {
         b"": BundleHeaderProto(num_shards=1),
