@@ -58,6 +58,7 @@ class Context:
         self._policy = placement
         self._devices = Devices(job, task, cpus)
         self._closed = False
+        self.revision = 0  # internal: counts changes to the handlers and the custom devices
         self.host_cpu = next(iter(self._devices.physical))
         self.resources = ResourceManager()
         self.recorder: Recorder | None = None
@@ -181,6 +182,7 @@ class Context:
         """Try `handler(name, attrs)` before all others. It gives a function of arrays, or None."""
         _check_callable("a handler", handler)
         self._handlers.add(getattr(handler, "__name__", type(handler).__name__), handler)
+        self.revision += 1
 
     def add_op(
         self,
@@ -199,6 +201,7 @@ class Context:
         if gradient is not None:
             _check_callable(f"the gradient of {name}", gradient)
         self._handlers.add_op(signature, function)
+        self.revision += 1
         if inputs is None and gradient is None:
             self._rows.pop(name, None)
         else:
@@ -210,8 +213,13 @@ class Context:
         """Internal: an op's call and its flat inputs, for the user's own ops too."""
         return bind(name, inputs, attrs, self._on_host, self._rows.get(name))
 
-    def runner(self, call: Call) -> Runner:
-        """Internal: a function from flat arrays to flat arrays, by the first handler to take it."""
+    def runner(self, call: Call, resources: ResourceManager | None = None) -> Runner:
+        """Internal: a function from flat arrays to flat arrays, by the first handler to take it.
+
+        With `resources`, it keeps its state there and not in the context.
+        """
+        if resources is not None:
+            return self._handlers.resolve(call, resources)
         return self._handlers.runners.get(call) or self._handlers.find(call)
 
     def map_blocks(
@@ -257,6 +265,7 @@ class Context:
         except BaseException:
             del self._devices.custom[device.name], device.name, device.context
             raise
+        self.revision += 1
 
     def find_custom_device(self, name: str | DeviceName) -> CustomDevice | None:
         full = self._devices.find_custom(name)
@@ -268,6 +277,7 @@ class Context:
             device._detach()
         self._watching = None
         self._devices.clear_custom()
+        self.revision += 1
 
     def __reduce__(self) -> NoReturn:
         raise InvalidArgumentError(

@@ -28,8 +28,9 @@ class Handlers:
         if fallback not in (None, "tf"):
             raise InvalidArgumentError(f'fallback must be "tf" or None, not {fallback!r}')
         self.runners: dict[Call, Runner] = {}
-        self._chain: list[tuple[str, Callable[[Call], Runner | None]]] = [
-            ("native", partial(_native, resources, intra))
+        self._resources = resources
+        self._chain: list[tuple[str, Callable[[Call, ResourceManager], Runner | None]]] = [
+            ("native", partial(_native, intra))
         ]
         if fallback:
             self._chain.append(("tf", _tensorflow))
@@ -54,11 +55,15 @@ class Handlers:
 
     def find(self, call: Call) -> Runner:
         runners = self.runners
+        runner = self.resolve(call, self._resources)
+        if len(runners) >= _MAX_CACHED_RUNNERS:
+            runners.clear()
+        return runners.setdefault(call, runner)
+
+    def resolve(self, call: Call, resources: ResourceManager) -> Runner:
         for _, handler in self._chain:
-            if (runner := handler(call)) is not None:
-                if len(runners) >= _MAX_CACHED_RUNNERS:
-                    runners.clear()
-                return runners.setdefault(call, runner)
+            if (runner := handler(call, resources)) is not None:
+                return runner
         raise UnimplementedError(
             f"podslice has no kernel for {call.name}: to run it through TensorFlow, use "
             'Context(fallback="tf"), or `context: {fallback: tf}` in the launch file; '
@@ -81,7 +86,7 @@ def with_attrs(
     return partial(function, **{name: attrs[name] for name in attrs if name in parameters})
 
 
-def _native(resources: ResourceManager, intra: Pool, call: Call) -> Runner | None:
+def _native(intra: Pool, call: Call, resources: ResourceManager) -> Runner | None:
     if call.row.kernel is None:
         return None
     run = call.on_numpy(resources)
@@ -91,13 +96,13 @@ def _native(resources: ResourceManager, intra: Pool, call: Call) -> Runner | Non
     return run
 
 
-def _tensorflow(call: Call) -> Runner:
+def _tensorflow(call: Call, resources: ResourceManager) -> Runner:
     from cluster.eager.tf_handler import runner_for
 
     return runner_for(call)
 
 
-def _users(name: str, handler: Handler, call: Call) -> Runner | None:
+def _users(name: str, handler: Handler, call: Call, resources: ResourceManager) -> Runner | None:
     function = handler(call.name, call.attrs)
     if function is None:
         return None

@@ -61,6 +61,9 @@ class Watching:
         self, name: str, inputs: Sequence[Any], attrs: Mapping[str, Any] | None, device: Any
     ) -> list[Tensor]:
         run: Run = partial(self._watchers[0].context.execute, name, inputs, attrs, device)
+        return self.watch(name, inputs, run)
+
+    def watch(self, name: str, inputs: Sequence[Any], run: Run) -> list[Tensor]:
         # The first is innermost, so a trace's times leave out the watchers after it.
         for watcher in self._watchers:
             run = partial(watcher._watch, name, inputs, run)
