@@ -1,0 +1,5 @@
+"""A smaller graph that gives the same results. docs/graph-optimize.md has the rules."""
+
+from cluster.graph.optimizing.pipeline import optimize
+
+__all__ = ["optimize"]
