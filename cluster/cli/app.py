@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from cluster.cli.ckpt import ckpt
+from cluster.cli.graph import graph
 from cluster.cli.new import new
 from cluster.cli.reporting import reporting_errors
 from cluster.cli.run import run
@@ -23,6 +24,7 @@ _COMMANDS: list[Callable[..., None]] = [new, run, submit, topology]
 for command in _COMMANDS:
     app.command()(reporting_errors(command))
 app.add_typer(ckpt)
+app.add_typer(graph)
 
 
 def _print_version(wanted: bool) -> None:

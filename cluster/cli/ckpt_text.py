@@ -20,12 +20,12 @@ def listing(report: Report) -> str:
             f"{report['path']}: {report['format']}, {count(len(tensors), 'tensor')}, {size}"
         )
     if tensors:
-        lines += _table([("NAME", "DTYPE", "SHAPE", "SIZE", "PIECES"), *map(_row, tensors)])
+        lines += table([("NAME", "DTYPE", "SHAPE", "SIZE", "PIECES"), *map(_row, tensors)])
     lines += [f"unreadable: {each['problem']}" for each in report["unreadable"]]
     if others := report["other_checkpoints"]:
         heading = "Also in the directory:" if report["path"] else "None is marked as the latest:"
         lines += [heading, *(f"  {other}" for other in others)]
-    return _text(lines)
+    return plain_text(lines)
 
 
 def _row(tensor: Report) -> tuple[str, ...]:
@@ -34,7 +34,7 @@ def _row(tensor: Report) -> tuple[str, ...]:
     return name, tensor["dtype"], str(tensor["shape"]), size, f"{tensor['pieces']:,}"
 
 
-def _table(rows: list[tuple[str, ...]]) -> Iterator[str]:
+def table(rows: list[tuple[str, ...]]) -> Iterator[str]:
     widths = [min(max(map(len, column)), _MAX_PADDING) for column in zip(*rows, strict=True)]
     for row in rows:
         yield "  ".join(map(str.ljust, row, widths)).rstrip()
@@ -59,7 +59,7 @@ def verdict(report: Report) -> str:
     lines.append(f"{report['path']}: {outcome}")
     if report["format"] == "safetensors":
         lines.append("safetensors has no checksums: a changed value cannot be detected.")
-    return _text(lines)
+    return plain_text(lines)
 
 
 def comparison(report: Report) -> str:
@@ -76,7 +76,7 @@ def comparison(report: Report) -> str:
         lines.append(f"The same, bit for bit: {identical}.")
     else:
         lines.append(f"{identical} identical, {len(lines) - 2:,} not.")
-    return _text(lines)
+    return plain_text(lines)
 
 
 def _change(change: Report) -> str:
@@ -90,7 +90,7 @@ def _change(change: Report) -> str:
 
 def unsupported(reasons: Mapping[str, str]) -> str:
     heading = f"the target cannot hold {count(len(reasons), 'tensor')}:"
-    return _text([heading, *(f"  {name}: {reason}" for name, reason in reasons.items())])
+    return plain_text([heading, *(f"  {name}: {reason}" for name, reason in reasons.items())])
 
 
 def conversion(report: Report) -> str:
@@ -98,5 +98,5 @@ def conversion(report: Report) -> str:
     return printable(f"Wrote {tensors} to {report['target']} ({report['format']}).")
 
 
-def _text(lines: Iterable[str]) -> str:
+def plain_text(lines: Iterable[str]) -> str:
     return "\n".join(map(printable, lines))

@@ -123,5 +123,6 @@ def _strings_in(record: bytes) -> list[str]:
     """Variables, savers and queue runners are all messages with names as their own fields."""
     with suppress(DecodeError):
         fields = UnknownFieldSet(Empty.FromString(record))
-        return [each.data.decode(errors="replace") for each in fields if type(each.data) is bytes]
+        values = [fields[index].data for index in range(len(fields))]
+        return [value.decode(errors="replace") for value in values if isinstance(value, bytes)]
     return []

@@ -20,14 +20,14 @@ _UNKNOWN_FIELD = "has no field named"
 
 def to_binary(content: bytes, kind: type[Message], path: str) -> bytes:
     """Fields that podslice does not know have no number, so they are skipped with a warning."""
-    lines = _lines(content, path)
+    text = _as_ascii(content, path)
     try:
         try:
-            return _parse(lines, kind, lenient=False)
+            return _parse(text, kind, lenient=False)
         except text_format.ParseError as error:
             if _UNKNOWN_FIELD not in str(error):
                 raise
-            binary = _parse(lines, kind, lenient=True)
+            binary = _parse(text, kind, lenient=True)
             if not binary:
                 raise
             warnings.warn(
@@ -55,7 +55,7 @@ def to_text(message: Message, path: str) -> bytes:
     return text_format.MessageToString(message, descriptor_pool=DescriptorPool()).encode()
 
 
-def _lines(content: bytes, path: str) -> list[str]:
+def _as_ascii(content: bytes, path: str) -> str:
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         try:
             content = content.decode("utf-16").encode()
@@ -63,13 +63,13 @@ def _lines(content: bytes, path: str) -> list[str]:
             raise DataLossError(f"{path} is damaged: {error}") from None
     # Bytes in quotes need not be UTF-8, and as escapes they reach the parser unchanged.
     escaped = _NOT_ASCII.sub(lambda m: b"\\%03o" % m[0][0], content.removeprefix(codecs.BOM_UTF8))
-    return [line.decode() for line in escaped.splitlines()]
+    return b"\n".join(escaped.splitlines()).decode()
 
 
-def _parse(lines: list[str], kind: type[Message], *, lenient: bool) -> bytes:
+def _parse(text: str, kind: type[Message], *, lenient: bool) -> bytes:
     message = kind()
     types: Any = _PackedTypes()
-    text_format.ParseLines(lines, message, descriptor_pool=types, allow_unknown_field=lenient)
+    text_format.Parse(text, message, descriptor_pool=types, allow_unknown_field=lenient)
     return message.SerializeToString()
 
 
