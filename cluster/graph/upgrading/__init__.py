@@ -1,0 +1,104 @@
+"""V1 control flow becomes If and While. docs/graph-upgrade.md says what is kept and refused."""
+
+from dataclasses import replace
+
+from google.protobuf.message import DecodeError
+
+from cluster.core.protos.saved_model_pb2 import MetaGraphDef, VariableDef
+from cluster.graph.codec import decode, encode
+from cluster.graph.ir import Body
+from cluster.graph.model import Graph
+from cluster.graph.shared_names import share_names
+from cluster.graph.upgrading.conds import upgrade_conds
+from cluster.graph.upgrading.loops import upgrade_loops
+from cluster.graph.upgrading.variables import Variables
+from cluster.graph.upgrading.workshop import Workshop, role
+from cluster.graph.verify import verify
+
+_CONTEXTS = ("cond_context", "while_context")
+
+
+def upgrade(g: Graph, tpu_only: bool = False) -> Graph:
+    """`g` with If and While for its V1 flow, in the graph and in every function.
+
+    With `tpu_only`, only the flow nodes that have the attribute `_tpu_replicate` are taken.
+    """
+    module = decode(g.graph_def)
+    share_names(module)
+    verify(module)
+    shop = Workshop(module, tpu_only, _pointed_at(g))
+    bodies = [body for body in module.bodies() if any(map(shop.takes, body.nodes.values()))]
+    if not bodies:
+        return g.with_graph_def(encode(module))
+    untouched = set(module.bodies()) - set(bodies)
+    variables = Variables(shop)
+    for body in bodies:
+        carriers = [n for n in body.nodes.values() if shop.takes(n) and n.op.startswith("Ref")]
+        variables.convert(body, carriers)
+    for body in bodies:
+        upgrade_loops(shop, variables, body)
+        upgrade_conds(shop, variables, body)
+    for body in module.bodies():
+        if body not in untouched:
+            _tidy(body)
+    upgraded = g.with_graph_def(encode(module))
+    if g.meta_graph is None or module.main in untouched:
+        return upgraded
+    return replace(upgraded, meta_graph=_updated(g.meta_graph, module.main, variables.handles))
+
+
+def _pointed_at(g: Graph) -> set[str]:
+    """The nodes that must keep their names. Collections also list nodes inside flow, for show."""
+    if g.meta_graph is None:
+        return set()
+    meta = MetaGraphDef()
+    meta.CopyFrom(g.meta_graph)
+    for key in set(meta.collection_def) - {"saved_model_main_op", "legacy_init_op", "train_op"}:
+        del meta.collection_def[key]
+    return {_node_of(name) for name in replace(g, meta_graph=meta).essential_names()}
+
+
+def _node_of(name: str) -> str:
+    return name.removeprefix("^").partition(":")[0]
+
+
+def _tidy(body: Body) -> None:
+    has_flow = any(map(role, body.nodes.values()))
+    for node in body.nodes.values():
+        if node.op == "ControlTrigger" and not has_flow:
+            node.op = "NoOp"
+        if "_class" in node.proto.attr:
+            entries = node.get("_class")
+            kept = [entry for entry in entries if entry.removeprefix("loc:@") in body.nodes]
+            if not kept:
+                del node.proto.attr["_class"]
+            elif len(kept) < len(entries):
+                node.set("_class", kept)
+
+
+def _updated(original: MetaGraphDef, main: Body, handles: dict[str, str]) -> MetaGraphDef:
+    """Collections lose the nodes that moved, and describe converted variables as resources."""
+    meta = MetaGraphDef()
+    meta.CopyFrom(original)
+    for key, collection in list(meta.collection_def.items()):
+        if key in _CONTEXTS:
+            del meta.collection_def[key]
+        elif collection.HasField("node_list"):
+            names = collection.node_list.value
+            names[:] = [name for name in names if _node_of(name) in main.nodes]
+        elif collection.HasField("bytes_list") and handles:
+            items = collection.bytes_list.value
+            items[:] = [_as_resource(item, handles) for item in items]
+    return meta
+
+
+def _as_resource(item: bytes, handles: dict[str, str]) -> bytes:
+    try:
+        variable = VariableDef.FromString(item)
+    except DecodeError:
+        return item
+    handle = handles.get(_node_of(variable.variable_name))
+    if handle is None or not variable.snapshot_name:
+        return item
+    variable.variable_name, variable.is_resource = f"{handle}:0", True
+    return variable.SerializeToString()
