@@ -28,7 +28,7 @@ def runner_for(call: Call) -> Runner:
     tf = _import(call.name)
     # What tf.raw_ops calls. Unlike those wrappers, it knows every op and renames no argument.
     execute = import_module("tensorflow.python.eager.execute").execute
-    eager = import_module("tensorflow.python.eager.context").context
+    eager = import_module("tensorflow.python.eager.context")
     attrs: list[Any] = []
     for name, attr in call.signature.attrs.items():
         if call.attrs[name] is not attr.default or attr.kind in _PLAIN_KINDS:
@@ -36,15 +36,15 @@ def runner_for(call: Call) -> Runner:
 
     def run(inputs: Sequence[Any]) -> list[Any]:
         try:
-            # init_scope: eagerly, even if the caller is building a graph of its own.
-            with tf.init_scope(), tf.device("/CPU:0"):
+            # Eagerly, even if the caller is building a graph of its own.
+            with tf.init_scope(), eager.eager_mode(), tf.device("/CPU:0"):
                 typed = zip(inputs, call.input_dtypes, strict=True)
                 tensors = [tf.constant(each, to_code(dtype)) for each, dtype in typed]
                 count = len(call.output_dtypes)
-                outputs = execute(call.name.encode(), count, tensors, tuple(attrs), eager()) or []
+                outputs = execute(call.name.encode(), count, tensors, tuple(attrs), eager.context())
         except (tf.errors.OpError, ValueError, TypeError) as error:
             raise _ours(call, inputs, error) from None
-        return [_array(*each) for each in zip(outputs, call.output_dtypes, strict=True)]
+        return [_array(*each) for each in zip(outputs or [], call.output_dtypes, strict=True)]
 
     return run
 
