@@ -69,7 +69,7 @@ def _straight(program: Program, slots: list[Any]) -> Calling:
         except Exception as error:
             _blame(program, step, error)
         if len(values) == 1:
-            slots[step.outputs[0]] = values[0]
+            slots[step.outputs[0]] = values.pop()
         else:
             _store(slots, step.outputs, values)
         for slot in step.frees:
@@ -92,8 +92,11 @@ def _with_flow(program: Program, slots: list[Any]) -> Calling:
                 for slot in step.inputs:
                     slots[slot] = DEAD
                 _store(slots, step.outputs, values)
-                position = step.start
+                position = step.jump
                 continue
+        elif step.kind == "begin":
+            if dead == len(values):
+                position = step.jump
         elif not dead or (step.kind == "merge" and dead < len(values)):
             try:
                 for place in step.reads:
@@ -102,7 +105,7 @@ def _with_flow(program: Program, slots: list[Any]) -> Calling:
             except Exception as error:
                 _blame(program, step, error)
             if len(values) == 1:
-                slots[step.outputs[0]] = values[0]
+                slots[step.outputs[0]] = values.pop()
             else:
                 _store(slots, step.outputs, values)
             if step.done is not None:

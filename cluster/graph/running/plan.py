@@ -36,7 +36,7 @@ KINDS = {
 
 @dataclass(slots=True, eq=False)
 class Step:
-    """A step of kind "repeat" ends an iteration, and frees its slots only when the loop ends."""
+    """A V1 loop lies between a "begin" and a "repeat", which frees only when the loop ends."""
 
     kind: str
     node: Node
@@ -49,7 +49,7 @@ class Step:
     call: Call | None = None
     callees: tuple[Callee, ...] = ()
     constant: Array | None = None
-    start: int = 0  # where a "repeat" jumps to, if any of its inputs is live
+    jump: int = 0  # taken by a "begin" with no live input, and by a "repeat" with any
 
 
 @dataclass(slots=True, eq=False)
@@ -141,7 +141,7 @@ class _Builder:
     def build(self, arguments: Sequence[Port]) -> Plan:
         plan, schedule = self._plan, Schedule(self._body, self._planner.writes)
         endless = schedule.never_dead() if plan.has_v1_flow else set()
-        starts = []
+        starts: list[int] = []
         for member, is_over in schedule.walk():
             if isinstance(member, Node):
                 try:
@@ -151,6 +151,8 @@ class _Builder:
             elif is_over:
                 self._add_repeat(member, starts.pop())
             else:
+                enters = [self._slot(each.name, 0) for each in member.borders if each.op in ENTERS]
+                self._append(Step("begin", member.borders[0], tuple(enters)))
                 starts.append(len(plan.steps))
         for port in self._body.results:
             if (frame := schedule.frame_of_outputs[port.node]) is not schedule.root:
@@ -234,8 +236,9 @@ class _Builder:
                 outputs += slots
             elif node.op in EXITS or node.get("is_constant"):
                 lasting += slots
-        step = Step("repeat", loop.borders[0], tuple(inputs), tuple(outputs), start=start)
+        step = Step("repeat", loop.borders[0], tuple(inputs), tuple(outputs), jump=start)
         self._plan.steps.append(step)
+        self._plan.steps[start - 1].jump = len(self._plan.steps)
         self._last_use.update(dict.fromkeys([*inputs, *lasting], step))
         for slot in outputs:
             self._last_use.setdefault(slot, step)
