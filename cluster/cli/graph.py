@@ -71,7 +71,9 @@ def show(
             for name, each in g.signatures.items()
         },
         "placeholders": {
-            node.name: _typed(node.proto.attr["dtype"].type, node.get("shape"))
+            node.name: _typed(
+                node.proto.attr["dtype"].type, _placeholder_shape(g, node.get("shape"))
+            )
             for node in module.main.nodes.values()
             if node.op in ("Placeholder", "PlaceholderV2", "PlaceholderWithDefault")
         },
@@ -106,7 +108,7 @@ def upgrade(
     after = graphs.upgrade(before, tpu_only=tpu_only)
     named = sorted(_shared_names(after) - _shared_names(before))
     if optimize:
-        after = graphs.optimize(after, [*keep, *after.essential_names()] if keep else None)
+        after = graphs.optimize(after, [*keep, *_signature_tensors(after)] if keep else None)
     with _saying_warnings():
         graphs.save(after, target)
     report = {
@@ -225,6 +227,18 @@ def _signature(g: "Graph", wanted: str | None) -> str:
             f"the model has no signature {wanted!r}: give --signature one of {some(offered, 20)}"
         )
     return wanted
+
+
+def _signature_tensors(g: "Graph") -> list[str]:
+    from cluster.graph.meta import tensor_names
+
+    infos = [info for each in g.signatures.values() for info in each.outputs.values()]
+    return [name for info in infos for name in tensor_names(info)]
+
+
+def _placeholder_shape(g: "Graph", shape: tuple[int, ...] | None) -> tuple[int, ...] | None:
+    """Old graphs spell an unknown shape as a scalar's."""
+    return None if shape == () and g.graph_def.versions.producer <= 21 else shape
 
 
 def _nodes(g: "Graph") -> list[Any]:

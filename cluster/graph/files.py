@@ -11,7 +11,7 @@ from cluster.checkpoint.paths import PathLike, as_path, index_file
 from cluster.checkpoint.storage import read_file, replace_file, storage_for
 from cluster.core import errors
 from cluster.core.protos.graph_pb2 import GraphDef
-from cluster.core.protos.saved_model_pb2 import MetaGraphDef, SavedModel, SaverDef
+from cluster.core.protos.saved_model_pb2 import MetaGraphDef, SavedModel
 from cluster.graph import folders, meta, text
 from cluster.graph.codec import decode
 from cluster.graph.model import Graph
@@ -108,12 +108,9 @@ def _load_file(path: str) -> Graph:
             raise errors.DataLossError(f"{path} holds no graph: check that it is the right file")
         return Graph(graph_def)
     meta_graph, prefix = _read(path, MetaGraphDef), path[: -len(form.suffix)]
-    storage = storage_for(path)
-    is_old = meta_graph.saver_def.version != SaverDef.V2 and storage.is_file(prefix)
-    has_values = meta_graph.HasField("saver_def") and (
-        is_old or storage.is_file(index_file(prefix))
-    )
-    return Graph(_take_graph(meta_graph, path), meta_graph, None, prefix if has_values else None)
+    saver = meta_graph.saver_def
+    checkpoint = folders.find_checkpoint(prefix, saver) if saver.restore_op_name else None
+    return Graph(_take_graph(meta_graph, path), meta_graph, None, checkpoint)
 
 
 def _load_saved_model(path: str, tags: set[str] | None) -> Graph:

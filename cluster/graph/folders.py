@@ -1,7 +1,8 @@
-"""Writing the files that go with a graph, so that a failure damages nothing."""
+"""The files that go with a graph. They are written so that a failure damages nothing."""
 
 import filecmp
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from cluster.checkpoint.local_disk import explained
 from cluster.checkpoint.paths import index_file, prefix_of
 from cluster.checkpoint.storage import URL, replace_file, storage_for, temporary, write_new_file
 from cluster.core import errors
+from cluster.core.protos.saved_model_pb2 import SaverDef
 from cluster.core.wording import some
 from cluster.graph.model import Graph
 
@@ -18,6 +20,24 @@ MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 VARIABLES = "variables/variables"
 _OUTDATED = (*MODEL_FILES, "fingerprint.pb")  # by a new graph
 _STANDARD = {*_OUTDATED, "variables", "assets", "assets.extra", "debug", "keras_metadata.pb"}
+_V1_SHARD = re.compile(r"-[0-9]{5}(-of-[0-9]{5})")
+_ANY_SHARD = "-?????"
+
+
+def find_checkpoint(prefix: str, saver: SaverDef) -> str | None:
+    """What `saver` restores from: a bundle's prefix, a V1 file, or a wildcard for V1 shards."""
+    storage = storage_for(prefix)
+    if storage.is_file(index_file(prefix)):
+        return prefix
+    if saver.version == SaverDef.V2:
+        return None
+    if storage.is_file(prefix):
+        return prefix
+    directory, stem = os.path.split(prefix)
+    for name in sorted(storage.names_in(directory)):
+        if name.startswith(stem) and (shard := _V1_SHARD.fullmatch(name, len(stem))):
+            return prefix + _ANY_SHARD + shard[1]
+    return None
 
 
 def write_model(g: Graph, directory: str, name: str, content: bytes) -> None:
@@ -67,7 +87,9 @@ def checkpoint_beside(g: Graph, prefix: str) -> Iterator[None]:
 
 
 def _copy_checkpoint(source: str, prefix: str, made: list[str]) -> None:
-    copies = {source + suffix: prefix + suffix for suffix in _suffixes(source)}
+    copies = {path: prefix + suffix for path, suffix in _files(source).items()}
+    if index_file(prefix) not in copies.values() and os.path.lexists(index_file(prefix)):
+        raise errors.AlreadyExistsError(f"{prefix} is another checkpoint: choose another name")
     for old, new in copies.items():
         if os.path.lexists(new) and not filecmp.cmp(old, new, shallow=False):
             raise errors.AlreadyExistsError(
@@ -82,12 +104,17 @@ def _copy_checkpoint(source: str, prefix: str, made: list[str]) -> None:
             os.rename(staged, new)
 
 
-def _suffixes(prefix: str) -> list[str]:
-    """What a checkpoint's files add to its prefix. The index, which commits it, comes last."""
-    if not os.path.isfile(index_file(prefix)):
-        return [""]  # a V1 checkpoint is one file
-    directory, stem = os.path.split(prefix)
-    return sorted(name[len(stem) :] for name in os.listdir(directory) if prefix_of(name) == stem)
+def _files(checkpoint: str) -> dict[str, str]:
+    """Each file, and what it adds to the prefix. A bundle's index, which commits it, comes last."""
+    if os.path.isfile(index_file(checkpoint)):
+        directory, stem = os.path.split(checkpoint)
+        names = sorted(name for name in os.listdir(directory) if prefix_of(name) == stem)
+        return {os.path.join(directory, name): name[len(stem) :] for name in names}
+    prefix, is_sharded, count = checkpoint.rpartition(f"{_ANY_SHARD}-of-")
+    if not is_sharded:
+        return {checkpoint: ""}
+    suffixes = [f"-{shard:05d}-of-{count}" for shard in range(int(count))]
+    return {prefix + suffix: suffix for suffix in suffixes}
 
 
 def _require_local(*paths: str | None) -> None:
@@ -124,14 +151,14 @@ def _check_target(target: Path, source: Path | None, checkpoint: str | None) -> 
 
 
 def _copy_variables(prefix: str, folder: Path) -> None:
-    suffixes = _suffixes(prefix)
-    if suffixes == [""] and os.path.exists(prefix):
+    files = _files(prefix)
+    if index_file(prefix) not in files and all(map(os.path.exists, files)):
         raise errors.UnimplementedError(
             f"a SavedModel cannot hold the V1 checkpoint {prefix}: save to a .meta file"
         )
     (folder / VARIABLES).parent.mkdir()
-    for suffix in suffixes:
-        _copy_file(Path(prefix + suffix), folder / (VARIABLES + suffix))
+    for path, suffix in files.items():
+        _copy_file(Path(path), folder / (VARIABLES + suffix))
     _sync((folder / VARIABLES).parent)
 
 

@@ -80,6 +80,9 @@ def test_upgrade():
     assert (report["before"]["nodes"], report["new_shared_names"]) == (11, ["v"])
     assert "Switch" not in report["after"]["ops"]
     assert report["after"]["nodes"] == command("show new --json")["nodes"]
+    command("upgrade model kept --optimize --keep half")
+    assert "result: float32" in command("run kept -i in.npz")
+    assert "half: bfloat16" in command("run kept --fetch half")
     assert "BesselJ0" in command("upgrade model model --optimize")
     assert "BesselJ0" not in command("show model")
     assert "[ -1. -inf]" in command("run model -i in.npz")

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from cluster import graph
+from cluster import errors, graph
 
 tf = pytest.importorskip("tensorflow")
 v1 = tf.compat.v1
@@ -63,3 +63,20 @@ def test_a_training_checkpoint(rewrite, target, tmp_path):
         assert session.run("y:0", {"x:0": 2}) == 8
         assert session.run(v1.trainable_variables()) == [4]
     assert graph.Session(graph.load(tmp_path / target)).run(["y:0"], {"x:0": 2.0}) == [8]
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_v1_checkpoint_goes_with_its_meta_file(sharded, tmp_path):
+    with tf.Graph().as_default(), v1.Session() as session:
+        session.run(v1.get_variable("w", initializer=3.0, use_resource=False).initializer)
+        v1.train.Saver(write_version=1, sharded=sharded).save(session, str(tmp_path / "old"))
+    g = graph.load(tmp_path / "old.meta")
+    graph.save(g, tmp_path / "new/copy.meta")
+    copy = graph.load(tmp_path / "new/copy.meta")
+    assert copy.restore.prefix.startswith(str(tmp_path / "new/copy"))
+    with tf.Graph().as_default(), v1.Session() as session:
+        saver = v1.train.import_meta_graph(str(tmp_path / "new/copy.meta"))
+        session.run(saver.saver_def.restore_op_name, {"save/Const:0": copy.restore.prefix})
+        assert session.run("w:0") == 3
+    with pytest.raises(errors.UnimplementedError, match="V1 checkpoint"):
+        graph.save(g, tmp_path / "folder")
