@@ -70,6 +70,7 @@ def _read_lines(path: str) -> list[bytes]:
     path = as_path(path)
     if not storage_for(path).is_file(path):
         raise NotFoundError(f"there is no vocabulary file at {path}: check the path")
-    # TensorFlow drops every carriage return, also inside a line.
-    lines = read_file(path, _MAX_FILE_BYTES).replace(b"\r", b"").split(b"\n")
+    lines = (
+        read_file(path, _MAX_FILE_BYTES).replace(b"\r\n", b"\n").removesuffix(b"\r").split(b"\n")
+    )
     return lines if lines[-1] else lines[:-1]

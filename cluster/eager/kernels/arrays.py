@@ -10,7 +10,9 @@ from cluster.core.errors import InvalidArgumentError
 from cluster.eager.kernels import variants
 from cluster.eager.kernels._indexing import (
     read_int,
+    read_ints,
     read_shape,
+    require_rank,
     require_scalar,
     zeros,
 )
@@ -102,3 +104,32 @@ def check_numerics(xp: Namespace, tensor: Array, *, message: str) -> Any:
         return tensor
     found = [name for name, test in (("Inf", np.isinf), ("NaN", np.isnan)) if test(tensor).any()]
     raise InvalidArgumentError(f"{message} : Tensor had {' and '.join(found)} values")
+
+
+@kernel("LinSpace", host_only=True)
+def lin_space(xp: Namespace, start: Array, stop: Array, num: Array) -> Any:
+    require_scalar(start, "start")
+    require_scalar(stop, "stop")
+    if (count := read_int(num, "num")) < 1:
+        raise InvalidArgumentError(f"'num' must be positive, but is {count}")
+    step = (stop - start) / start.dtype.type(count - 1)
+    values = start + step * np.arange(count).astype(start.dtype)
+    values[-1], values[0] = stop, start
+    return values
+
+
+@kernel("Roll", host_only=True)
+def roll(xp: Namespace, x: Array, shift: Array, axis: Array) -> Any:
+    if not x.ndim or shift.shape != axis.shape:
+        raise InvalidArgumentError("a scalar cannot be rolled, and each shift needs one axis")
+    shifts, axes = read_ints(shift, "shift", or_scalar=True), axis.reshape(-1).tolist()
+    return np.roll(x, shifts, axes)
+
+
+@kernel("MatrixDiag", host_only=True)
+def matrix_diag(xp: Namespace, diagonal: Array) -> Any:
+    require_rank(diagonal, "diagonal", 1)
+    at = np.arange(diagonal.shape[-1])
+    result = zeros(np, (*diagonal.shape, len(at)), diagonal.dtype)
+    result[..., at, at] = diagonal
+    return result

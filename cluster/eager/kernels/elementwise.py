@@ -85,6 +85,17 @@ def power(xp: Namespace, x: Array, y: Array) -> Any:
     return xp.power(x, y)
 
 
+add_kernels(
+    {
+        "BitwiseAnd": lambda xp, x, y: xp.bitwise_and(x, y),
+        "BitwiseOr": lambda xp, x, y: xp.bitwise_or(x, y),
+        "BitwiseXor": lambda xp, x, y: xp.bitwise_xor(x, y),
+        "Xdivy": in_float32(lambda xp, x, y: zero_where_zero(xp, x, x / y)),
+        "Xlogy": in_float32(lambda xp, x, y: zero_where_zero(xp, x, x * xp.log(y))),
+    }
+)
+
+
 @kernel("SquaredDifference")
 def squared_difference(xp: Namespace, x: Array, y: Array) -> Any:
     difference = xp.subtract(x, y)

@@ -82,6 +82,36 @@ def resize_bilinear(
     return images
 
 
+def _cubic_taps(position: Array, length: int, half_pixel: bool) -> tuple[Array, Array]:
+    """Four pixels and weights for each position. TensorFlow tabulates 1,024 fractions."""
+    start, a = np.floor(position), -0.5 if half_pixel else -0.75
+    offsets = np.arange(-1, 3)[:, None]
+    x = np.abs(np.rint((position - start) * 1024) / 1024 - offsets)
+    near, far = ((a + 2) * x - (a + 3)) * x * x + 1, ((a * x - 5 * a) * x + 8 * a) * x - 4 * a
+    pixels, weights = start + offsets, np.where(x <= 1, near, far).astype(_FLOAT)
+    if half_pixel:
+        weights *= (pixels >= 0) & (pixels < length)
+        weights *= 1 / weights.sum(0)
+    return _pixel(np, pixels, length), weights
+
+
+@kernel("ResizeBicubic")
+def resize_bicubic(
+    xp: Namespace, images: Array, size: Array, *, align_corners: bool, half_pixel_centers: bool
+) -> Any:
+    sources = _sources(images, size, align_corners, half_pixel_centers)
+    images = narrow(images, _FLOAT)
+    for axis, source in enumerate(sources, 1):
+        position = source - 0.5 if half_pixel_centers else source
+        images = sum(  # type: ignore[assignment]
+            xp.take(images, pixels, axis=axis) * weights.reshape(-1, *(1,) * (3 - axis))
+            for pixels, weights in zip(
+                *_cubic_taps(position, images.shape[axis], half_pixel_centers), strict=True
+            )
+        )
+    return images
+
+
 def _crop_sources(xp: Namespace, start: Array, stop: Array, old: int, new: int) -> Any:
     """Shape (boxes, new): where each box's samples lie along one dimension."""
     start, stop = start[:, None], stop[:, None]

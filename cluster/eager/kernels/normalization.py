@@ -157,3 +157,23 @@ def local_response_norm(
     squares = xp.pad(data * data, [(0, 0)] * 3 + [(radius, radius)])
     total = sum(squares[..., start : start + channels] for start in range(2 * radius + 1))
     return narrow(data * (bias + alpha * total) ** np.float32(-beta), x.dtype)
+
+
+@kernel("BatchNormWithGlobalNormalization")
+def batch_norm_global(
+    xp: Namespace,
+    x: Array,
+    mean: Array,
+    variance: Array,
+    beta: Array,
+    gamma: Array,
+    *,
+    variance_epsilon: float,
+    scale_after_normalization: bool,
+) -> Any:
+    require_rank(4, t=x)
+    require_shape(x.shape[3:], m=mean, v=variance, beta=beta, gamma=gamma)
+    scale = 1 / xp.sqrt(widen(variance) + variance_epsilon)
+    if scale_after_normalization:
+        scale = scale * widen(gamma)
+    return narrow((widen(x) - widen(mean)) * scale + widen(beta), x.dtype)

@@ -77,7 +77,7 @@ def _rewrite(pattern: str) -> str:
             flags[-1] = changed
         elif kind == "open":
             flags.append(flags[-1])
-            pieces.append("(?:")
+            pieces.append("(")
         elif text in (")", "|"):
             if text == ")" and len(flags) > 1:
                 flags.pop()

@@ -14,7 +14,14 @@ from cluster.eager.kernels.numerics import (
     require_scalars,
     widen,
 )
-from cluster.eager.table import Namespace, kernel
+from cluster.eager.table import Kernel, Namespace, add_kernels, kernel
+
+_TRACED: dict[np.ufunc, str] = {
+    np.add: "add",
+    np.multiply: "multiply",
+    np.maximum: "max",
+    np.minimum: "min",
+}
 
 
 def _unsorted(
@@ -31,7 +38,7 @@ def _unsorted(
     result = xp.full((count, *rows.shape[1:]), start, rows.dtype)
     if xp is not np:
         at = result.at[xp.where(ids < 0, count, ids)]
-        result = (at.add if combine is np.add else at.max)(rows, mode="drop")
+        result = getattr(at, _TRACED[combine])(rows, mode="drop")
     elif rows.size:
         if ids.max() >= count:
             raise InvalidArgumentError(f"segment id {ids.max()} is out of range [0, {count})")
@@ -52,6 +59,17 @@ def unsorted_segment_max(xp: Namespace, data: Array, ids: Array, num_segments: A
     return _unsorted(xp, data, ids, num_segments, np.maximum, lowest)
 
 
+@kernel("UnsortedSegmentMin")
+def unsorted_segment_min(xp: Namespace, data: Array, ids: Array, num_segments: Array) -> Any:
+    highest = np.iinfo(data.dtype).max if is_integer(data) else finfo(data.dtype).max
+    return _unsorted(xp, data, ids, num_segments, np.minimum, highest)
+
+
+@kernel("UnsortedSegmentProd")
+def unsorted_segment_prod(xp: Namespace, data: Array, ids: Array, num_segments: Array) -> Any:
+    return _unsorted(xp, data, ids, num_segments, np.multiply, 1)
+
+
 @kernel("SegmentSum", host_only=True)
 def segment_sum(xp: Namespace, data: Array, ids: Array) -> Any:
     if ids.ndim != 1 or ids.shape != data.shape[:1]:
@@ -68,3 +86,19 @@ def segment_mean(xp: Namespace, data: Array, ids: Array) -> Any:
     counts = np.maximum(np.bincount(ids), 1).astype(wide.dtype).reshape(-1, *[1] * (data.ndim - 1))
     means = divide_toward_zero(np, totals, counts) if is_integer(data) else totals / counts
     return means.astype(data.dtype, copy=False)
+
+
+def _sorted_extreme(combine: np.ufunc) -> Kernel:
+    def extreme(xp: Namespace, data: Array, ids: Array) -> Any:
+        result = np.zeros_like(segment_sum(np, data, ids))  # an empty segment gives zero
+        present, starts = np.unique(ids, return_index=True)
+        result[present] = combine.reduceat(data, starts)
+        return result
+
+    return extreme
+
+
+add_kernels(
+    {"SegmentMax": _sorted_extreme(np.maximum), "SegmentMin": _sorted_extreme(np.minimum)},
+    host_only=True,
+)

@@ -196,7 +196,7 @@ def gather(
         array.element_shape = merge_shapes(array.element_shape, element_shape)
     values = [array.read(at) for at in read_ints(indices, "indices")]
     if not values:
-        return _no_elements(array.element_shape, dtype)
+        return _no_elements(element_shape, dtype)
     merge_shapes(element_shape, values[0].shape)
     return np.stack(values)
 

@@ -251,6 +251,8 @@ def _without_rows(shape: PartialShape) -> PartialShape:
 def _concatenated(held: TensorList, hint: PartialShape, leading: list[int]) -> tuple[Array, Array]:
     items, dtype = list(held.items.values()), array_dtype(held.element_dtype)
     tail = merge_shapes(_without_rows(hint), _without_rows(held.element_shape))
+    if not items:
+        known(_without_rows(hint))
     present = [item for item in items if item is not None]
     # An unset item is as long as the list's shape says, else as all the others, else `leading`.
     rows = held.element_shape[0] if held.element_shape else -1

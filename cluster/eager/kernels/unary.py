@@ -16,6 +16,7 @@ _IN_OWN_DTYPE = {
     "Abs": "abs",
     "Ceil": "ceil",
     "Floor": "floor",
+    "Invert": "invert",
     "IsFinite": "isfinite",
     "IsInf": "isinf",
     "IsNan": "isnan",
@@ -51,11 +52,16 @@ add_kernels({op: _named(function) for op, function in _IN_OWN_DTYPE.items()})
 add_kernels({op: in_float32(_named(function)) for op, function in _WIDENED.items()})
 add_kernels(
     {
-        "Reciprocal": in_float32(lambda xp, x: xp.reciprocal(x).astype(x.dtype, copy=False)),
         "Round": lambda xp, x: x if is_integer(x) else xp.rint(x),
         "Rsqrt": in_float32(lambda xp, x: 1 / xp.sqrt(x)),
     }
 )
+
+
+@kernel("Inv", "Reciprocal")
+@in_float32
+def reciprocal(xp: Namespace, x: Array) -> Any:
+    return xp.reciprocal(x).astype(x.dtype, copy=False)
 
 
 @kernel("Sigmoid")

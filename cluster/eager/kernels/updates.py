@@ -122,3 +122,44 @@ def adam(xp: Namespace, *inputs: Array, use_nesterov: bool) -> Values:
     direction = grad * (1 - beta1) + beta1 * m if use_nesterov else m
     var = var - direction * alpha / (xp.sqrt(v) + epsilon)
     return tuple(each.astype(inputs[0].dtype, copy=False) for each in (var, m, v))
+
+
+def keras_momentum(xp: Namespace, *inputs: Array, use_nesterov: bool) -> Values:
+    var, accum, lr, grad, momentum = inputs
+    _require_floats(var)
+    require_scalars(lr=lr, momentum=momentum)
+    require_same_shape(var, accum, grad)
+    accum = accum * momentum - grad * lr
+    return var + (accum * momentum - grad * lr if use_nesterov else accum), accum
+
+
+def adagrad(xp: Namespace, *inputs: Array, update_slots: bool) -> Values:
+    """Takes the inputs of ApplyAdagrad, or those of ApplyAdagradV2, which add an epsilon."""
+    var, accum, lr, *extra, grad = inputs
+    epsilon = extra[0] if extra else xp.zeros_like(lr)
+    _require_floats(var)
+    require_scalars(lr=lr, epsilon=epsilon)
+    require_same_shape(var, accum, grad)
+    if update_slots:
+        accum = accum + grad * grad
+    return var - grad * lr / (xp.sqrt(accum) + epsilon), accum
+
+
+def rms_prop(xp: Namespace, *inputs: Array) -> Values:
+    var, ms, mom, lr, rho, momentum, epsilon, grad = inputs
+    _require_floats(var)
+    require_scalars(lr=lr, rho=rho, momentum=momentum, epsilon=epsilon)
+    require_same_shape(var, ms, mom, grad)
+    ms = ms + (grad * grad - ms) * (1 - rho)
+    mom = mom * momentum + grad * lr / xp.sqrt(ms + epsilon)
+    return var - mom, ms, mom
+
+
+def adadelta(xp: Namespace, *inputs: Array) -> Values:
+    var, accum, accum_update, lr, rho, epsilon, grad = inputs
+    _require_floats(var)
+    require_scalars(lr=lr, rho=rho, epsilon=epsilon)
+    require_same_shape(var, accum, accum_update, grad)
+    accum = accum * rho + grad * grad * (1 - rho)
+    step = xp.sqrt(accum_update + epsilon) / xp.sqrt(accum + epsilon) * grad
+    return var - step * lr, accum, accum_update * rho + step * step * (1 - rho)

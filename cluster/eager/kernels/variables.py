@@ -184,10 +184,21 @@ def _updating_with_momentum(rule: Callable[..., updates.Values]) -> Kernel:
     return apply
 
 
+@kernel("ResourceApplyAdagrad", "ResourceApplyAdagradV2", host_only=True)
+def apply_adagrad(
+    xp: Namespace, *inputs: Any, update_slots: bool, resource_manager: ResourceManager
+) -> None:
+    chosen = partial(updates.adagrad, update_slots=update_slots)
+    _updating(chosen)(xp, *inputs, resource_manager=resource_manager)
+
+
 add_kernels(
     {
         "AssignAddVariableOp": _updating(updates.add),
         "AssignSubVariableOp": _updating(updates.subtract),
+        "ResourceApplyAdadelta": _updating(updates.adadelta),
+        "ResourceApplyKerasMomentum": _updating_with_momentum(updates.keras_momentum),
+        "ResourceApplyRMSProp": _updating(updates.rms_prop),
         "ResourceApplyAdam": _updating_with_momentum(updates.adam),
         "ResourceApplyGradientDescent": _updating(updates.gradient_descent),
         "ResourceApplyMomentum": _updating_with_momentum(updates.momentum),
