@@ -59,6 +59,10 @@ class TensorList(variants.Variant):
         if not 0 <= index < self.items.length:
             raise InvalidArgumentError(f"a list of {self.items.length} has no item {index}")
 
+    def require_room(self, index: int) -> None:
+        if self.capacity != -1 and index >= self.capacity:
+            raise InvalidArgumentError(f"the list is full: its max_num_elements is {self.capacity}")
+
     def settled_shape(self, hint: Array, witnesses: Iterable[Any]) -> Shape:
         """The shape of an unset item. If need be, the items that are set decide it."""
         shape = merge_shapes(self.element_shape, _read_shape(hint))
@@ -140,8 +144,7 @@ def element_shape_of(xp: Namespace, handle: Any, *, shape_type: np.dtype[Any]) -
 def push_back(xp: Namespace, handle: Any, item: Any, *, element_dtype: DType) -> TensorList:
     old = _list(handle, element_dtype)
     merge_shapes(old.element_shape, shape_of(item))
-    if old.capacity != -1 and old.items.length >= old.capacity:
-        raise InvalidArgumentError(f"the list is full: its max_num_elements is {old.capacity}")
+    old.require_room(old.items.length)
     return old.holding(old.items.put(old.items.length, item))
 
 
@@ -181,6 +184,8 @@ def set_item(
     old, at = _list(handle, element_dtype), read_int(index, "index", or_vector=True)
     if at < 0 or not resize_if_index_out_of_bounds:
         old.require_index(at)
+    elif at >= old.items.length:
+        old.require_room(at)
     merge_shapes(old.element_shape, shape_of(item))
     return old.holding(old.items.put(at, item))
 
@@ -251,21 +256,21 @@ def _without_rows(shape: PartialShape) -> PartialShape:
 def _concatenated(held: TensorList, hint: PartialShape, leading: list[int]) -> tuple[Array, Array]:
     items, dtype = list(held.items.values()), array_dtype(held.element_dtype)
     tail = merge_shapes(_without_rows(hint), _without_rows(held.element_shape))
-    if not items:
-        known(_without_rows(hint))
     present = [item for item in items if item is not None]
-    # An unset item is as long as the list's shape says, else as all the others, else `leading`.
-    rows = held.element_shape[0] if held.element_shape else -1
-    if not is_known(tail) and rows == -1 and len({item.shape[:1] for item in present}) == 1:
-        rows = len(present[0]) if present[0].ndim else -1
     for item in present:
+        if not is_known(held.element_shape):
+            merge_shapes(hint, item.shape)
         tail = merge_shapes(tail, _without_rows(item.shape))
-    tail = known(tail)
+    tail, lengths = known(tail), set(map(len, present))
+    if is_known(held.element_shape):
+        lengths = set(known(held.element_shape)[:1] if leading else ())
+    if len(lengths) == 1:  # past the end of `leading`, an unset item is as long as all the others
+        leading = leading + [*lengths] * len(items)
     for at, item in enumerate(items):
         if item is None:
-            if rows == -1 and at >= len(leading):
+            if at >= len(leading):
                 raise InvalidArgumentError(f"item {at} is unset, and leading_dims lacks its length")
-            items[at] = zeros(np, (leading[at] if rows == -1 else rows, *tail), dtype)
+            items[at] = zeros(np, (leading[at], *tail), dtype)
     return join(items) if items else (zeros(np, (0, *tail), dtype), np.zeros(0, np.int64))
 
 

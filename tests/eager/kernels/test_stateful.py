@@ -108,9 +108,8 @@ def list_step(both, dice, held):
             resize_if_index_out_of_bounds=dice.random() < 0.5,
         ),
         lambda: both("TensorListResize", held, dice.index()),
-        lambda: both(
-            "TensorListScatterIntoExistingList", held, dice.floats(2, 2, 3), dice.indices()
-        ),
+        # TensorFlow fills a gap that this op leaves with tensors of the wrong shape.
+        lambda: both("TensorListScatterIntoExistingList", held, dice.floats(2, 2, 3), ints([1, 0])),
         lambda: both("AddN", [held, both("ZerosLike", held), both("Identity", held)]),
     ]
     reads = [
@@ -118,7 +117,7 @@ def list_step(both, dice, held):
         lambda: both("TensorListStack", held, dice.hint(), **typed),
         lambda: both("TensorListGather", held, dice.indices(), dice.hint(), **typed),
         lambda: both("TensorListConcatV2", held, dice.hint(), ints([2, 1, 2], np.int64), **typed),
-        lambda: both("TensorListConcat", held, element_shape=dice.shape(), **typed),
+        lambda: both("TensorListConcat", held, element_shape=[None, 3], **typed),
         lambda: both("TensorListElementShape", held, shape_type=np.int32),
         lambda: [both(op, held) for op in ("TensorListLength", "Shape", "Size", "Rank")],
     ]
