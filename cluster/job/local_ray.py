@@ -38,6 +38,8 @@ _SETTINGS = {
     "RAY_USAGE_STATS_REPORT_URL": "off",  # a head reports once even with statistics off
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
+# At Ray's usual niceness of 15, any other busy program on a laptop would starve the job.
+_NODE_DEFAULTS = {"RAY_worker_niceness": "0"}
 # These would tie the new Ray to another one.
 _NOT_INHERITED = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "RAY_REDIS_ADDRESS")
 _KEEPER = (
@@ -79,7 +81,13 @@ class LocalRay:
         with theirs:
             self._keeper = subprocess.Popen(
                 [python, "-P", "-c", _KEEPER, *map(str, arguments)],
-                env={**inherited, **_SETTINGS, "RAY_AUTH_TOKEN": self.token, **(env or {})},
+                env={
+                    **_NODE_DEFAULTS,
+                    **inherited,
+                    **_SETTINGS,
+                    "RAY_AUTH_TOKEN": self.token,
+                    **(env or {}),
+                },
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,

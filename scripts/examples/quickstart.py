@@ -10,7 +10,8 @@ import transformer
 from cluster import ops
 
 TEXT = np.frombuffer(Path(__file__).with_name("lighthouse.txt").read_bytes(), np.uint8)
-LETTERS, TOKENS = np.unique(TEXT, return_inverse=True)
+TOKENS = np.unique(TEXT, return_inverse=True)[1].astype(np.int32)
+VOCABULARY = 32  # room for its letters, in a size that splits evenly
 
 
 def main(worker, steps, batch, context, width, layers, heads, learning_rate):
@@ -19,7 +20,7 @@ def main(worker, steps, batch, context, width, layers, heads, learning_rate):
         return ops.mean(ops.cross_entropy(scores, tokens[:, 1:]))
 
     variables = {}
-    for name, value in transformer.initial_params(len(LETTERS), context, width, layers).items():
+    for name, value in transformer.initial_params(VOCABULARY, context, width, layers).items():
         pattern = next(each for each in transformer.SHARDING if fnmatchcase(name, each))
         variables[name] = worker.variable(name, value, transformer.SHARDING[pattern])
     velocity = {name: ops.zeros_like(variable.value) for name, variable in variables.items()}

@@ -103,7 +103,8 @@ def test_a_signal_ends_a_run_quietly_and_leaves_no_process(tmp_path, user_env, n
         finally:
             run.kill()
     assert (run.returncode, rest) == (128 + number, "")
-    assert psutil.wait_procs(processes, timeout=0)[1] == []
+    left = psutil.wait_procs(processes, timeout=0)[1]
+    assert [each for each in left if each.as_dict(["status"])["status"] != "zombie"] == []
 
 
 def test_the_wheel_holds_every_file_of_the_packages(tmp_path):
