@@ -7,6 +7,7 @@ from google.protobuf.message import DecodeError
 from cluster.core.protos.saved_model_pb2 import MetaGraphDef, VariableDef
 from cluster.graph.codec import decode, encode
 from cluster.graph.ir import Body
+from cluster.graph.meta import node_of
 from cluster.graph.model import Graph
 from cluster.graph.shared_names import share_names
 from cluster.graph.upgrading.conds import upgrade_conds
@@ -15,7 +16,7 @@ from cluster.graph.upgrading.variables import Variables
 from cluster.graph.upgrading.workshop import Workshop, role
 from cluster.graph.verify import verify
 
-_CONTEXTS = ("cond_context", "while_context")
+_RUN_COLLECTIONS = ("saved_model_main_op", "legacy_init_op", "train_op")
 
 
 def upgrade(g: Graph, tpu_only: bool = False) -> Graph:
@@ -42,9 +43,9 @@ def upgrade(g: Graph, tpu_only: bool = False) -> Graph:
         if body not in untouched:
             _tidy(body)
     upgraded = g.with_graph_def(encode(module))
-    if g.meta_graph is None or module.main in untouched:
+    if upgraded.meta_graph is None or not variables.handles:
         return upgraded
-    return replace(upgraded, meta_graph=_updated(g.meta_graph, module.main, variables.handles))
+    return replace(upgraded, meta_graph=_with_resources(upgraded.meta_graph, variables.handles))
 
 
 def _pointed_at(g: Graph) -> set[str]:
@@ -53,13 +54,9 @@ def _pointed_at(g: Graph) -> set[str]:
         return set()
     meta = MetaGraphDef()
     meta.CopyFrom(g.meta_graph)
-    for key in set(meta.collection_def) - {"saved_model_main_op", "legacy_init_op", "train_op"}:
+    for key in set(meta.collection_def) - set(_RUN_COLLECTIONS):
         del meta.collection_def[key]
-    return {_node_of(name) for name in replace(g, meta_graph=meta).essential_names()}
-
-
-def _node_of(name: str) -> str:
-    return name.removeprefix("^").partition(":")[0]
+    return {node_of(name) for name in replace(g, meta_graph=meta).essential_names()}
 
 
 def _tidy(body: Body) -> None:
@@ -76,17 +73,12 @@ def _tidy(body: Body) -> None:
                 node.set("_class", kept)
 
 
-def _updated(original: MetaGraphDef, main: Body, handles: dict[str, str]) -> MetaGraphDef:
-    """Collections lose the nodes that moved, and describe converted variables as resources."""
+def _with_resources(original: MetaGraphDef, handles: dict[str, str]) -> MetaGraphDef:
+    """Collections describe the converted variables as resources."""
     meta = MetaGraphDef()
     meta.CopyFrom(original)
-    for key, collection in list(meta.collection_def.items()):
-        if key in _CONTEXTS:
-            del meta.collection_def[key]
-        elif collection.HasField("node_list"):
-            names = collection.node_list.value
-            names[:] = [name for name in names if _node_of(name) in main.nodes]
-        elif collection.HasField("bytes_list") and handles:
+    for collection in meta.collection_def.values():
+        if collection.HasField("bytes_list"):
             items = collection.bytes_list.value
             items[:] = [_as_resource(item, handles) for item in items]
     return meta
@@ -97,7 +89,7 @@ def _as_resource(item: bytes, handles: dict[str, str]) -> bytes:
         variable = VariableDef.FromString(item)
     except DecodeError:
         return item
-    handle = handles.get(_node_of(variable.variable_name))
+    handle = handles.get(node_of(variable.variable_name))
     if handle is None or not variable.snapshot_name:
         return item
     variable.variable_name, variable.is_resource = f"{handle}:0", True

@@ -21,14 +21,18 @@ from cluster.graph.upgrading.workshop import Workshop, place_like, recast, refus
 _INDEX = np.dtype(np.int32)
 
 
-def upgrade_conds(shop: Workshop, variables: Variables, body: Body) -> None:
+def upgrade_conds(shop: Workshop, variables: Variables, body: Body, in_loop: bool = False) -> None:
+    """A result that may be dead is refused, but `in_loop` it raises when it is dead.
+
+    The gradient of a loop in a branch has such results, as it tests that predicate again.
+    """
     if not any(map(shop.takes, body.nodes.values())):
         return
     liveness = _analyze(shop, body)
     conditional = [node for node in liveness.order if liveness.conditions[node.name]]
     if variables.convert(body, [node for node in conditional if not role(node)]):
         liveness = _analyze(shop, body)
-    _Rewrite(shop, body, liveness).run()
+    _Rewrite(shop, body, liveness).run(in_loop)
 
 
 def _analyze(shop: Workshop, body: Body) -> Liveness:
@@ -59,8 +63,8 @@ class _Rewrite:
         self.forks: list[Fork] = []
         self.wiring: list[Callable[[], None]] = []  # waits until every node has its place
 
-    def run(self) -> None:
-        body, ends = self.body, self._ends()
+    def run(self, in_loop: bool) -> None:
+        body, ends = self.body, self._ends(in_loop)
         order = [self._simplify(node, ends) for node in self.live.order]
         body.nodes = {}
         for name in ends:
@@ -75,7 +79,10 @@ class _Rewrite:
             wire()
         for name in ends:
             self._keep(self.nodes[name])
-        body.results = [self._value(self._resolve(port), self.root) for port in body.results]
+        body.results = [
+            port if port.node in ends else self._value(self._resolve(port), self.root)
+            for port in body.results
+        ]
         predicates = [self._value(self._predicate(fork), fork.region) for fork in self.forks]
         for fork, predicate in zip(reversed(self.forks), reversed(predicates), strict=True):
             fork.finish(predicate)
@@ -83,16 +90,16 @@ class _Rewrite:
         for function in [body, *(b.body for fork in self.forks for b in fork.branches)]:
             function.nodes = dict(sorted(function.nodes.items(), key=lambda n: rank.get(n[0], -1)))
 
-    def _ends(self) -> dict[str, None]:
+    def _ends(self, in_loop: bool) -> dict[str, None]:
         """The conditional nodes that are asked for from outside, so that their names must stay."""
         conditions, body = self.live.conditions, self.body
-        for port in body.results:
+        for port in () if in_loop else body.results:
             source = self.nodes[port.node]
             if conditions[port.node] or (role(source) == "Switch" and self.shop.takes(source)):
                 raise refusal(source, f"it is a result of {body}, but is dead in one branch")
         used = {name for node in self.nodes.values() for name in node.sources()}
         named = self.shop.essential if self.is_main else set(body.effects.values())
-        ends: dict[str, None] = {}
+        ends = {port.node: None for port in body.results if conditions[port.node]}
         for name, node in self.nodes.items():
             if role(node) == "Switch" and self.shop.takes(node):
                 if name in named:
@@ -313,7 +320,8 @@ class _Rewrite:
         guard = self._outer_name(node.name)
         kept = self.body.add(place_like(Node.new(node.name, "NoOp", [], [guard]), node))
         is_merge = node.name in self.live.choices
-        if not self.is_main or (self.shop.effects.of(node) and not is_merge):
+        is_fetched = self.is_main and (is_merge or not self.shop.effects.of(node))
+        if not is_fetched and Port(node.name) not in self.body.results:
             return
         count = 2 if is_merge else len(self.shop.module.outputs(node))
         ports = [Port(node.name, index) for index in range(count)]

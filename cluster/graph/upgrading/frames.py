@@ -1,13 +1,11 @@
-"""Which loop each node is in, and which feeds and effects each node needs."""
+"""Which loop each node is in."""
 
-import heapq
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from cluster.core.errors import InvalidArgumentError
-from cluster.graph.ir import Body, Node
-from cluster.graph.order import consumers
-from cluster.graph.upgrading.effects import Effect, Effects
-from cluster.graph.upgrading.workshop import role
+from cluster.graph.ir import Node
+from cluster.graph.upgrading.workshop import refusal, role
 
 
 @dataclass(slots=True, eq=False)
@@ -47,34 +45,26 @@ def find_frames(order: list[Node]) -> list[Frame]:
     return list(reversed(frames.values()))
 
 
-class Needs:
-    """For each node, a bit for every placeholder, check and write among its ancestors."""
+def closure(members: dict[str, Node], names: Iterable[str], stop: set[str]) -> dict[str, Node]:
+    """`names` and their ancestors in the frame. Nodes in `stop` are taken but not followed."""
+    found, waiting = {}, list(names)
+    while waiting:
+        name = waiting.pop()
+        if name not in found:
+            node = found[name] = members[name]
+            if name not in stop and role(node) != "Enter":
+                waiting += node.sources()
+    return found
 
-    def __init__(self, body: Body, order: list[Node], effects: Effects) -> None:
-        self.bits = dict.fromkeys(body.nodes, 0)
-        self._causes: list[Node] = []
-        self._writes = 0
-        for node in order:
-            effect = effects.of(node)
-            if effect >= Effect.CHECKS or node.op == "Placeholder":
-                self.bits[node.name] = 1 << len(self._causes)
-                self._causes.append(node)
-                if effect == Effect.WRITES:
-                    self._writes |= self.bits[node.name]
-        users, ranks = consumers(body), {node.name: rank for rank, node in enumerate(order)}
-        waiting, queued = list(range(len(order))), set(range(len(order)))
-        while waiting:
-            queued.remove(rank := heapq.heappop(waiting))
-            bits = self.bits[order[rank].name]
-            for user in users[order[rank].name]:
-                before = self.bits[user.name]
-                after = before | bits if before else bits
-                if after != before:
-                    self.bits[user.name] = after
-                    if ranks[user.name] not in queued:
-                        queued.add(ranks[user.name])
-                        heapq.heappush(waiting, ranks[user.name])
 
-    def write_among(self, bits: int) -> Node | None:
-        writes = bits & self._writes
-        return self._causes[writes.bit_length() - 1] if writes else None
+def exit_switch(members: dict[str, Node], exit_node: Node) -> Node:
+    port = exit_node.inputs[0]
+    while members[port.node].op in ("Identity", "RefIdentity"):
+        port = members[port.node].inputs[0]
+    if port.output != 0 or not is_loop_switch(members, members[port.node]):
+        raise refusal(exit_node, "it does not take output 0 of a Switch on its loop's LoopCond")
+    return members[port.node]
+
+
+def is_loop_switch(members: dict[str, Node], node: Node) -> bool:
+    return role(node) == "Switch" and members[node.inputs[1].node].op == "LoopCond"

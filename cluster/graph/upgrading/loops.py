@@ -1,10 +1,4 @@
-"""Each frame becomes a While, innermost first.
-
-A fetch of one Exit ran only the loop variables that it needed. So Exits that need different feeds
-or effects go to different Whiles, which repeat the pure nodes that they share.
-"""
-
-from collections.abc import Iterable
+"""Each frame becomes a While, or several, innermost first."""
 
 import numpy as np
 
@@ -12,7 +6,15 @@ from cluster.graph.ir import Body, Node, Port
 from cluster.graph.order import in_order
 from cluster.graph.upgrading.conds import upgrade_conds
 from cluster.graph.upgrading.effects import Effect
-from cluster.graph.upgrading.frames import Frame, Needs, find_frames, malformed
+from cluster.graph.upgrading.frames import (
+    Frame,
+    closure,
+    exit_switch,
+    find_frames,
+    is_loop_switch,
+    malformed,
+)
+from cluster.graph.upgrading.needs import Needs
 from cluster.graph.upgrading.variables import Variables
 from cluster.graph.upgrading.workshop import TPU_TAG, Workshop, place_like, recast, refusal, role
 from cluster.graph.values import encode_shape
@@ -22,8 +24,11 @@ def upgrade_loops(shop: Workshop, variables: Variables, body: Body) -> None:
     if not any(role(node) not in ("", "Switch", "Merge") for node in body.nodes.values()):
         return
     order = in_order(body)
-    frames, needs = find_frames(order), Needs(body, order, shop.effects)
-    used = {name for node in order for name in node.sources()}
+    frames = find_frames(order)
+    top = [frame for frame in frames if frame.parent and frame.parent.parent is None]
+    outermost = {node.name for frame in top for node in frame.nodes if role(node) == "Exit"}
+    needs = Needs(body, order, shop.effects, outermost)
+    used = outermost.union(*(node.sources() for node in order))
     named = shop.essential if body is shop.module.main else set(body.effects.values())
     kept_inside: dict[Frame, Node] = {}
     for frame in frames:
@@ -37,79 +42,20 @@ def upgrade_loops(shop: Workshop, variables: Variables, body: Body) -> None:
             continue
         if left is not None:
             raise refusal(left, f"it lacks {TPU_TAG}, but is in a loop that has it")
-        exits = [node for node in flow if role(node) == "Exit"]
-        if frame.parent.parent is not None:
-            exits = [node for node in exits if node.name in used]
+        exits = [node for node in flow if role(node) == "Exit" and node.name in used]
         for node in frame.nodes:
             if node.name in named and role(node) != "Exit":
                 raise refusal(node, "the model points at it, but it is inside a loop")
         members = {node.name: node for node in frame.nodes}
-        loops = [_Loop(shop, members, group) for group in _groups(shop, members, exits, needs)]
-        made = [loop.build(variables) for loop in loops]
+        made = []
+        for group in needs.groups(members, exits):
+            loop = _Loop(shop, members, group)
+            made.append(loop.build(variables))
+            needs.record(made[-1][0], loop.nodes, group)
         for name in members:
             del body.nodes[name]
         for nodes in made:
             frame.parent.nodes += map(body.add, nodes)
-
-
-def _closure(members: dict[str, Node], names: Iterable[str], stop: set[str]) -> dict[str, Node]:
-    """`names` and their ancestors in the frame. Nodes in `stop` are taken but not followed."""
-    found, waiting = {}, list(names)
-    while waiting:
-        name = waiting.pop()
-        if name not in found:
-            node = found[name] = members[name]
-            if name not in stop and role(node) != "Enter":
-                waiting += node.sources()
-    return found
-
-
-def _groups(
-    shop: Workshop, members: dict[str, Node], exits: list[Node], needs: Needs
-) -> list[list[Node]]:
-    """The Exits of each While."""
-    alike: dict[tuple[int, Port], list[Node]] = {}
-    for node in exits:
-        key = needs.bits[node.name], _exit_switch(members, node).inputs[1]
-        alike.setdefault(key, []).append(node)
-    groups = list(alike.values())
-    if len(groups) < 2:
-        return groups
-    effects = {name: shop.effects.of(node) for name, node in members.items()}
-    repeatable = Effect.NONE if Effect.WRITES in effects.values() else Effect.READS
-    leaders, owners = list(range(len(groups))), dict[str, int]()
-    for index, group in enumerate(groups):
-        for name in _closure(members, (node.name for node in group), set()):
-            if effects[name] > repeatable:
-                other = leaders[owners.setdefault(name, index)]
-                if other != index:
-                    leaders = [index if leader == other else leader for leader in leaders]
-    joined: dict[int, list[Node]] = {}
-    for leader, group in zip(leaders, groups, strict=True):
-        joined.setdefault(leader, []).extend(group)
-    for first, *others in joined.values():
-        for other in others:
-            write = needs.write_among(needs.bits[first.name] ^ needs.bits[other.name])
-            if write is not None:
-                raise refusal(
-                    other,
-                    f"it shares a stateful node with {first}, so one While must compute both, "
-                    f"yet only one of them runs {write}",
-                )
-    return list(joined.values())
-
-
-def _exit_switch(members: dict[str, Node], exit_node: Node) -> Node:
-    port = exit_node.inputs[0]
-    while members[port.node].op in ("Identity", "RefIdentity"):
-        port = members[port.node].inputs[0]
-    if port.output != 0 or not _is_loop_switch(members, members[port.node]):
-        raise refusal(exit_node, "it does not take output 0 of a Switch on its loop's LoopCond")
-    return members[port.node]
-
-
-def _is_loop_switch(members: dict[str, Node], node: Node) -> bool:
-    return role(node) == "Switch" and members[node.inputs[1].node].op == "LoopCond"
 
 
 class _Loop:
@@ -117,7 +63,7 @@ class _Loop:
 
     def __init__(self, shop: Workshop, members: dict[str, Node], exits: list[Node]) -> None:
         self.shop, self.exits = shop, exits
-        self.nodes = nodes = _closure(members, (node.name for node in exits), set())
+        self.nodes = nodes = closure(members, (node.name for node in exits), set())
         self.test, *others = (node for node in nodes.values() if node.op == "LoopCond")
         if others:
             raise malformed(others[0], f"{self.test} already decides when the loop ends")
@@ -151,8 +97,8 @@ class _Loop:
     def build(self, variables: Variables) -> list[Node]:
         """The While, and an Identity for each Exit."""
         shop, name = self.shop, self.test.name.rpartition("/")[0] or self.test.name
-        switches = {n.name for n in self.nodes.values() if _is_loop_switch(self.nodes, n)}
-        header = _closure(self.nodes, [self.test.name], set(self.slots))
+        switches = {n.name for n in self.nodes.values() if is_loop_switch(self.nodes, n)}
+        header = closure(self.nodes, [self.test.name], set(self.slots))
         steps = self._steps(switches)
         self._check(header, steps, switches)
         cond, _ = self._function(name, "cond", header, switches)
@@ -162,7 +108,7 @@ class _Loop:
         for port, dtype in zip(results, self.types, strict=True):
             shop.result(body, port, dtype)
         for function in (cond, body):
-            upgrade_conds(shop, variables, function)
+            upgrade_conds(shop, variables, function, in_loop=True)
         prefix, (cond_name, body_name) = shop.finish([cond, body])
         loop = Node.new(
             shop.fresh(f"{name}/While"),
@@ -182,7 +128,7 @@ class _Loop:
         steps: dict[str, Node] = {}
         stop, waiting = switches | self.slots.keys() | {self.test.name}, self.updates
         while waiting:
-            found = _closure(self.nodes, waiting, stop)
+            found = closure(self.nodes, waiting, stop)
             reached = [node for name, node in found.items() if name in switches]
             reached = [node for node in reached if node.name not in steps]
             steps |= found
@@ -248,7 +194,7 @@ class _Loop:
         return function, args
 
     def _exit(self, exit_node: Node, loop: Node) -> Node:
-        source = _exit_switch(self.nodes, exit_node).inputs[0]
+        source = exit_switch(self.nodes, exit_node).inputs[0]
         while self.nodes[source.node].op == "Identity":
             source = self.nodes[source.node].inputs[0]
         if source.node not in self.slots or source.output != 0:
