@@ -66,8 +66,8 @@ def test_op_has_one_kernel():
 def test_unknown_op_and_missing_kernel_differ():
     with pytest.raises(errors.NotFoundError, match="did you mean 'MatMul'"):
         Context().execute("Matmul", [X, X])
-    with pytest.raises(errors.UnimplementedError, match="DecodeWav"):
-        Context(asynchronous=True).execute("DecodeWav", [b""])
+    with pytest.raises(errors.UnimplementedError, match="DecodeGif"):
+        Context(asynchronous=True).execute("DecodeGif", [b""])
 
 
 @pytest.mark.parametrize("inputs", [[[X, X, X], AXIS], [X, X, X, AXIS], [(X, X, [3, 4]), 0]])

@@ -112,6 +112,26 @@ def resize_bicubic(
     return images
 
 
+@kernel("ResizeArea")
+def resize_area(xp: Namespace, images: Array, size: Array, *, align_corners: bool) -> Any:
+    counts = [len(each) for each in _sources(images, size, align_corners, False)]
+    images = narrow(images, _FLOAT)
+    for axis, new in enumerate(counts, 1):
+        old = images.shape[axis]
+        ends = int(align_corners and min(old, new) > 1)
+        scale = np.float32(old - ends) / np.float32(new - ends)
+        edges = np.arange(new + 1, dtype=_FLOAT) * scale
+        first, total = np.floor(edges[:-1]), xp.zeros((), _FLOAT)
+        for offset in range(max(int((np.ceil(edges[1:]) - first).max()), 1)):
+            at = first + offset
+            covered = np.minimum(at + 1, edges[1:]) - np.maximum(at, edges[:-1])
+            weights = covered.reshape(-1, *(1,) * (3 - axis))
+            pixels = xp.take(images, _pixel(np, at, old), axis=axis)
+            total = total + xp.where(weights > 0, pixels * weights, 0)  # keeps a nearby inf out
+        images = total / scale
+    return images
+
+
 def _crop_sources(xp: Namespace, start: Array, stop: Array, old: int, new: int) -> Any:
     """Shape (boxes, new): where each box's samples lie along one dimension."""
     start, stop = start[:, None], stop[:, None]

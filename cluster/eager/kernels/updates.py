@@ -77,7 +77,6 @@ SCATTERS: dict[str, Callable[..., Values]] = {
     "ScatterSub": partial(scatter, np.subtract),
     "ScatterUpdate": partial(scatter, None),
 }
-scatter_add = SCATTERS["ScatterAdd"]
 
 
 def _require_floats(var: Array) -> None:

@@ -187,6 +187,12 @@ CASES = [
     *cases("LinSpace", [floats()], [floats()], map(ints, [0, 1, 2, 9])),
     *cases("Roll", [ROWS], map(ints, [5, [1, -2]]), map(ints, [-1, 2, [0, 0], [1, 0]])),
     *cases("MatrixDiag", [ROWS, floats()]),
+    *cases(
+        "ResizeArea",
+        [floats(2, 5, 17, 3), floats(1, 1, 4, 1)],
+        map(ints, [[3, 11], [9, 1], [2, 30]]),
+        align_corners=FLAG,
+    ),
     *cases("Inv", [ROWS]),
     *cases("PreventGradient", [ROWS]),
     *cases("Invert", [ints([-1, 5])]),
