@@ -16,6 +16,7 @@ _FAIL_BY_SHAPE = ops("Add AddV2 Maximum Minimum Mul Sub")
 def remove_controls(sweep: Sweep, node: Node) -> None:
     if node.controls and node.op not in FLOW:
         read = {port.node for port in node.inputs if sweep.can_wait_for(port.node)}
+        read.update(_moved(sweep, list(read)))  # data edges already wait for all of these
         node.controls = [name for name in _moved(sweep, node.controls) if name not in read]
     if node.op == ARG:
         sweep.waits[node.name] = []

@@ -1,7 +1,6 @@
 """The order of the passes."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 from cluster.graph.codec import decode, encode
 from cluster.graph.model import Graph
@@ -10,7 +9,7 @@ from cluster.graph.optimizing.controls import remove_controls
 from cluster.graph.optimizing.duplicates import join_duplicates
 from cluster.graph.optimizing.folding import fold_constants, fold_shapes
 from cluster.graph.optimizing.identities import remove_identities
-from cluster.graph.optimizing.kept import cleaned_meta_graph, what_to_keep
+from cluster.graph.optimizing.kept import what_to_keep, with_kept_signatures
 from cluster.graph.optimizing.pruning import prune_functions, prune_nodes
 from cluster.graph.optimizing.scope import scopes
 from cluster.graph.optimizing.sweep import Pass, sweep
@@ -42,4 +41,4 @@ def optimize(g: Graph, keep: Iterable[str] | None = None) -> Graph:
             if not prune_nodes(scope):
                 break
     prune_functions(module, kept.functions)
-    return replace(g, graph_def=encode(module), meta_graph=cleaned_meta_graph(g, module, kept))
+    return with_kept_signatures(g, kept).with_graph_def(encode(module))
