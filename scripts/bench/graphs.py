@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from cluster import graph
-from cluster.core.protos.graph_pb2 import GraphDef, VersionDef
+from cluster.core.protos.graph_pb2 import GraphDef
 from cluster.graph.codec import encode, parse_port
 from cluster.graph.ir import Body, Module, Node
 from cluster.graph.values import encode_shape
 
-SIZES = (10_000, 30_000, 100_000)
+SIZES = (10_000, 100_000)
 FLOAT = np.dtype("float32")
 KEEP = ("x:0", "out:0")
 
@@ -67,7 +67,9 @@ def build(size: int) -> graph.Graph:
     while len(chain.body.nodes) < size:
         x = chain.loop(chain.cond(chain.waste(x), chain.constant(0)))
     chain.add("Identity", x, name="out")
-    return graph.Graph(encode(Module(chain.body, {}, GraphDef(versions=VersionDef(producer=27)))))
+    shell = GraphDef()
+    shell.versions.producer = 27
+    return graph.Graph(encode(Module(chain.body, {}, shell)))
 
 
 def count(g: graph.Graph) -> int:
