@@ -1,7 +1,7 @@
 """Tensors, shapes and attributes, between their protos and the forms that kernels take."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -82,6 +82,14 @@ def encode_tensor(array: Array) -> TensorProto:
     else:
         proto.tensor_content = array.tobytes()
     return proto
+
+
+def row_major(values: Sequence[Any]) -> list[Any]:
+    """NumPy adds in memory order, so a view and a folded copy of it would round differently."""
+    return [
+        each.copy() if type(each) is np.ndarray and not each.flags.c_contiguous else each
+        for each in values
+    ]
 
 
 def _listed(proto: TensorProto, dtype: np.dtype[Any]) -> Array:

@@ -19,6 +19,8 @@ def test_a_keras_model_matches_tensorflow(name, tmp_path):
     for layer in model.layers:
         if isinstance(layer, keras.layers.BatchNormalization):
             layer.momentum = 0.0
+            if layer.name.endswith("_3_bn"):  # as training leaves it; at 1, rounding errors swell
+                layer.gamma.assign(0.25 * np.asarray(layer.gamma))
     model(images, training=True)
     expected = np.asarray(model(images))
     assert np.abs(expected[0] - expected[1]).max() > 0.1

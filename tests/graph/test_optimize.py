@@ -373,3 +373,13 @@ def test_shape_rules_agree_with_the_kernels(op, inputs, attrs):
     values = [nodes[port.node].get("value") for port in nodes[name].inputs]
     [result] = graph.Session(b.graph(name)).run(["out:0"])
     assert infer_shape(nodes[name], [Known(v.shape, v) for v in values]) == result.shape
+
+
+@pytest.mark.parametrize(
+    "use", [lambda b, t: b.Sum(b.Mul(t, b.x), 1), lambda b, t: b.MatMul(b.Fill([1, 200], b.x), t)]
+)
+def test_folding_a_view_does_not_change_the_order_of_a_later_sum(use):
+    b, matrix = Builder(()), np.random.default_rng(0).standard_normal((200, 200), F32)
+    g, feeds = b.graph(use(b, b.Transpose(matrix, [1, 0]))), {"x:0": np.float32(1.3)}
+    optimized = graph.optimize(g, ["x", "out"])
+    assert outcome(g, ["out:0"], feeds) == outcome(optimized, ["out:0"], feeds)

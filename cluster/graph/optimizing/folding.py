@@ -16,6 +16,7 @@ from cluster.eager.call import Call
 from cluster.graph.ir import Node, Port
 from cluster.graph.optimizing.shape_rules import RULES, infer_shape, is_static
 from cluster.graph.optimizing.sweep import Sweep
+from cluster.graph.values import row_major
 
 MAX_FOLDED_BYTES = 128 << 10  # a larger result is folded only if its inputs took as much room
 MAX_INPUT_BYTES = 64 << 20
@@ -125,7 +126,7 @@ def _evaluate(sweep: Sweep, node: Node) -> list[Array] | None:
             return None
         if not _foreseen_elements(sweep, node, inputs) * kinds[0].itemsize <= limit:
             return None
-        results = call.run(np, inputs)
+        results = call.run(np, row_major(inputs))
     except _FAILURES:
         return None
     size = sum(map(_bytes, results))

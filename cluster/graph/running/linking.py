@@ -18,6 +18,7 @@ from cluster.graph.running.coverage import label, refusal
 from cluster.graph.running.executor import Program
 from cluster.graph.running.plan import Plan, Planner, Step
 from cluster.graph.running.refs import Ref, read, ref_runner
+from cluster.graph.values import row_major
 
 
 class State:
@@ -114,7 +115,8 @@ class Linker:
 
     def _runner(self, call: Call, resources: ResourceManager) -> Runner:
         if (call, resources) not in self._runners:
-            self._runners[call, resources] = self._context.runner(call, resources)
+            run = self._context.runner(call, resources)
+            self._runners[call, resources] = lambda inputs: run(row_major(inputs))
         return self._runners[call, resources]
 
 
