@@ -14,14 +14,15 @@ from ray.exceptions import (
 )
 
 from cluster.core import wording
-from cluster.core.errors import DeadlineExceededError, UnavailableError
+from cluster.core.errors import DeadlineExceededError
+from cluster.runtime.failure import LostError
 
 DEATHS = (RayActorError, OutOfMemoryError)
 # These wait for disks, so they are kept out of the way of the calls that must answer at once.
 _SLOW = {"answer_probe", "write_bundles", "shut_down"}
 
 
-def death(host: int, error: RayError) -> UnavailableError:
+def death(host: int, error: RayError) -> LostError:
     """Ray's account of a death lists guesses; this keeps what it knows."""
     if isinstance(error, OutOfMemoryError):
         how = "Ray killed it because its node ran out of memory"
@@ -29,7 +30,7 @@ def death(host: int, error: RayError) -> UnavailableError:
         how = "it cannot be reached, so its process or its node is gone"
     else:
         how = "its process ended. It crashed, was killed or ran out of memory; see its last output"
-    lost = UnavailableError(f"host {host} died: {how}")
+    lost = LostError(f"host {host} died: {how}")
     lost.host = host  # type: ignore[attr-defined]
     return lost
 

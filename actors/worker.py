@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,16 +29,26 @@ GROUPS = {"mail": 1, "control": 2, "storage": 2, "output": 2}
 serving: str | None = None  # in a worker's process, the name of its job's system actor
 
 
+@dataclass(frozen=True, slots=True)
+class DriversNode:
+    """Where saves are committed."""
+
+    id: str
+    keeper: KeeperLink | None
+    office: str
+
+
 class RayTransport(RayHosts):
-    def __init__(self, workers: Sequence[Any], keeper: KeeperLink | None, driver_node: str) -> None:
+    def __init__(self, workers: Sequence[Any], driver: DriversNode) -> None:
         super().__init__(workers)
-        self.keeper, self._driver_node = keeper, driver_node
+        self.keeper, self._driver = driver.keeper, driver
 
     def send(self, host: int, message: Message) -> None:
         self.workers[host].deliver.remote(message)
 
     def run_save_task(self, request: SaveRequest) -> SaveReport:
-        return save_task.launch(request, self.workers, self.keeper, self._driver_node)
+        fenced = replace(request, office=self._driver.office)
+        return save_task.launch(fenced, self.workers, self.keeper, self._driver.id)
 
 
 class WorkerActor:
@@ -46,20 +57,22 @@ class WorkerActor:
         output.capture(output_stem)
         self._installer = Installer(str(Path(output_stem).parent.parent))
 
+    def pid(self) -> int:
+        return os.getpid()
+
     def join(
         self,
         system: str,
         config: JobConfig,
-        index: int,
         paths: Paths,
         workers: Sequence[Any],
+        driver: DriversNode,
+        index: int,
         neighbours: int,
-        keeper: KeeperLink | None,
-        driver_node: str,
     ) -> Threads:
         global serving
         serving = system
-        peers = RayTransport(workers, keeper, driver_node)
+        peers = RayTransport(workers, driver)
         self._host = Host(config, index, paths, peers, neighbours)
         self._started = False
         return self._host.threads

@@ -65,13 +65,40 @@ def _device(value: object) -> object:
     return DeviceConfig.model_validate(value) if is_long else _CODE.validate_python(value)
 
 
+_HostCount = Annotated[values.Positive, Field(le=values.RESOURCE_STEPS)]
+
+
+class HostRange(Section):
+    """The job runs on as many hosts as there is room for."""
+
+    min: _HostCount
+    max: _HostCount
+
+    @field_validator("max")
+    @classmethod
+    def _is_not_below_min(cls, most: int, info: ValidationInfo) -> int:
+        if most < info.data.get("min", 0):
+            raise ValueError(f"{most} is less than min; write them as in {{min: 2, max: 4}}")
+        return most
+
+
+def _hosts(value: object) -> int | HostRange:
+    if isinstance(value, Mapping | HostRange):
+        return HostRange.model_validate(value)
+    return TypeAdapter(_HostCount).validate_python(value)
+
+
+def _most(hosts: int | HostRange | None) -> int | None:
+    return hosts.max if isinstance(hosts, HostRange) else hosts
+
+
 class JobConfig(Section):
     """A checked launch file. The fields hold what was written, the properties what follows."""
 
     # A validator sees only the fields above its own, so the order matters.
     name: values.Name = "job"
     slice: values.Slice | None = None
-    hosts: Annotated[values.Positive, Field(le=values.RESOURCE_STEPS)] | None = None
+    hosts: Annotated[int | HostRange, BeforeValidator(_hosts)] | None = None
     devices_per_host: values.Positive | None = None
     backend: Literal["numpy", "jax"] = "numpy"
     platform: Literal["cpu", "gpu", "tpu"] = "cpu"
@@ -104,6 +131,18 @@ class JobConfig(Section):
     @property
     def host_count(self) -> int:
         return self.topology.num_tasks
+
+    @property
+    def host_counts(self) -> list[int]:
+        """The numbers of hosts that the job can run on, largest first."""
+        if not isinstance(self.hosts, HostRange):
+            return [self.host_count]
+        fixed = math.prod(size for size in self.mesh.values() if size != -1)
+        counts = range(self.hosts.max, self.hosts.min - 1, -1)
+        return [count for count in counts if count * self.local_device_count % fixed == 0]
+
+    def with_hosts(self, count: int) -> "JobConfig":
+        return self if self.slice else self.model_copy(update={"hosts": count})
 
     @property
     def local_device_count(self) -> int:
@@ -147,9 +186,11 @@ class JobConfig(Section):
 
     @field_validator("hosts", "devices_per_host")
     @classmethod
-    def _agrees_with_slice(cls, count: int | None, info: ValidationInfo) -> int | None:
+    def _agrees_with_slice(cls, count: Any, info: ValidationInfo) -> Any:
         if count is None:
             return None
+        if info.data.get("slice") and isinstance(count, HostRange):
+            raise ValueError("a slice has a fixed number of hosts; remove one of the two keys")
         if info.data.get("slice"):
             topology = _topology(info.data["slice"], None, None)
             actual = topology.num_tasks if info.field_name == "hosts" else topology.devices_per_task
@@ -179,6 +220,8 @@ class JobConfig(Section):
             raise ValueError("needs at least one axis, as in {x: -1}")
         if list(mesh.values()).count(-1) > 1:
             raise ValueError("only one axis can be -1; give the others a size")
+        if isinstance(info.data.get("hosts"), HostRange) and -1 not in mesh.values():
+            raise ValueError("the number of hosts may change, so one axis must be -1")
         if all(key in info.data for key in _SIZE_KEYS):
             _fit(mesh, _topology(*(info.data[key] for key in _SIZE_KEYS)))
         return mesh
@@ -202,8 +245,14 @@ class JobConfig(Section):
 
 
 @lru_cache(maxsize=16)
-def _topology(slice: str | None, hosts: int | None, devices_per_host: int | None) -> Topology:
-    return parse_slice(slice) if slice else Topology.for_hosts(hosts or 1, devices_per_host or 1)
+def _topology(
+    slice: str | None, hosts: int | HostRange | None, devices_per_host: int | None
+) -> Topology:
+    return (
+        parse_slice(slice)
+        if slice
+        else Topology.for_hosts(_most(hosts) or 1, devices_per_host or 1)
+    )
 
 
 def _fit(mesh: Mapping[str, int], topology: Topology) -> dict[str, int]:

@@ -293,6 +293,13 @@ def quiet() -> Iterator[None]:
         logger.setLevel(level)
 
 
+def draining_nodes() -> set[str]:
+    """The ids of the nodes that have been told that they will go."""
+    from ray._private.state import state
+
+    return set(state.get_draining_nodes())
+
+
 def head_address_file() -> Path:
     """Where `ray start` records the address of this machine's head."""
     from ray._common.utils import get_ray_address_file

@@ -25,17 +25,22 @@ class Relay:
         self._offsets = [(0, 0)] * len(workers)
         self._unended = [[b"", b""] for _ in workers]
         self._dead: set[int] = set()
+        self._numbers = {host: host for host in range(len(workers))}
         self._lock = threading.Lock()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._follow, name="podslice-output", daemon=True)
         self._thread.start()
+
+    def rename(self, numbers: Mapping[int, int]) -> None:
+        """Give the workers the host numbers that they ended up with."""
+        self._numbers = dict(numbers)
 
     def catch_up(self, sizes: Mapping[int, output.Offsets] | None = None) -> None:
         """Show all that the hosts have written. Knowing the files' `sizes` spares idle calls."""
         hosts = [
             host
             for host, offsets in enumerate(self._offsets)
-            if host not in self._dead and (sizes is None or sizes[host] != offsets)
+            if host not in self._dead and (sizes is None or sizes[self._numbers[host]] != offsets)
         ]
         while hosts:
             reads = [(host, *self._request(host, 0)) for host in hosts]
@@ -92,7 +97,9 @@ class Relay:
                     reader.remote(self._stems[host], offsets, 0), timeout=_READ_SECONDS
                 )
             except RayError:
-                log.warning("the last output of host %d may be lost with its node", host)
+                log.warning(
+                    "the last output of host %d may be lost with its node", self._numbers[host]
+                )
                 break
             self._show(host, offsets, chunks)
         self._end_lines(host)
@@ -119,6 +126,7 @@ class Relay:
 
     def _write(self, host: int, stream: int, lines: list[bytes]) -> None:
         file = sys.stderr if stream else sys.stdout
+        host = self._numbers[host]
         prefix = f"[host {host}] " if len(self._workers) > 1 else ""
         for line in lines:
             text, is_record, record = line.partition(output.RECORD_MARK)

@@ -32,7 +32,7 @@ class Shipper:
 
     def __init__(self, launch_folder: str, has_program: bool, nodes: Sequence[str]) -> None:
         self._launch_folder, self._has_program = launch_folder, has_program
-        self._nodes = set(nodes)
+        self.nodes = set(nodes)
         self._code: Code | None = None
         self._made_here = os.getpid()
         self._archives: dict[str, Any] = {}
@@ -48,7 +48,7 @@ class Shipper:
         folders = _user_folders()
         if self._launch_folder not in folders:
             folders.insert(0 if self._has_program else len(folders), self._launch_folder)
-        if self._nodes - {node}:
+        if self.nodes - {node}:
             used = _folders_in_use() | ({self._launch_folder} if self._has_program else set())
             for folder in used.intersection(folders) - self._archives.keys():
                 self._archives[folder] = ray.put(_zip_sources(Path(folder)))

@@ -45,6 +45,7 @@ class Channel:
         self._mailbox, self._peers, self._timeout = mailbox, peers, timeout
         self._calls: deque[Call] = deque(maxlen=_CALLS_REMEMBERED)
         self._sequence = 0
+        self._waiting_since: float | None = None
         self._broken: Error | None = None
 
     def exchange(
@@ -59,7 +60,12 @@ class Channel:
         # A host that has finished waits for as long as the others have work; their failure or
         # death closes the channel.
         timeout = None if signature == END else self._timeout
-        arrived = self._mailbox.take((self.run, self.name, sequence), signature, senders, timeout)
+        self._waiting_since = time.monotonic()
+        try:
+            key = (self.run, self.name, sequence)
+            arrived = self._mailbox.take(key, signature, senders, timeout)
+        finally:
+            self._waiting_since = None
         if any(message.signature != signature for message in arrived.values()):
             self._broken = self._disagreement(sequence)
         elif missing := senders - arrived.keys():
@@ -121,6 +127,11 @@ class Channel:
     def end(self) -> None:
         """The last collective, which shows up a host that returned while others still call."""
         self.exchange(END, {}, ())
+
+    def long_wait(self) -> Call | None:
+        """The call that this host has been in for a while, if any."""
+        since = self._waiting_since
+        return self._calls[-1] if since and time.monotonic() - since > _STRAGGLER_SECONDS else None
 
     def call_at(self, sequence: int) -> Call | None:
         return next((call for call in list(self._calls) if call.sequence == sequence), None)

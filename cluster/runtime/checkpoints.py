@@ -88,6 +88,7 @@ class Checkpoints:
                 lost = f"FALLING BACK to {prefix}: the work after step {step} is lost"
                 self._say(logging.WARNING, lost)
             self._say(logging.INFO, f"restored {prefix}")
+            run.saver.last_checkpoint = prefix
             return step, state
         if damage:
             raise DataLossError(

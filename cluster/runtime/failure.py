@@ -7,9 +7,13 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from cluster.core.callers import is_own
-from cluster.core.errors import DeadlineExceededError, Error
+from cluster.core.errors import DeadlineExceededError, Error, UnavailableError
 
 _OS_ERROR_FIELDS = ("errno", "strerror", "filename")
+
+
+class LostError(UnavailableError):
+    """A worker, its node or the system actor has died. Only this is cause for a restart."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +76,8 @@ def _rebuild(failure: Failure, text: str, located: bool) -> Exception:
     for pickled in failure.classes:
         with suppress(Exception):
             base = pickle.loads(pickled)
+            if base is LostError:  # whether a host is lost is for the system actor to say
+                continue
             if issubclass(base, Error) and base.__module__ == Error.__module__:
                 error = base(text)
                 break

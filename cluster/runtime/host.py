@@ -7,6 +7,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,13 @@ def job_threads(config: JobConfig, neighbours: int) -> Threads:
         intra = int(asked)
     width = max(config.local_device_count, options.cpus if options.asynchronous else 1)
     return Threads.choose(intra, options.inter_op_threads, hosts=neighbours, width=width)
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    waiting_in: str | None = None
+    last_checkpoint: str | None = None
+    has_stopped: bool = False
 
 
 class Host(VirtualChips):
@@ -182,8 +190,10 @@ class Host(VirtualChips):
         """What `file.py:name` or `package.module:name` in the launch file stands for."""
         return load_reference(reference, Path(self.code_folder))
 
-    def abort(self, number: int, cause: str, host_died: bool) -> None:
-        """Release this host from run `number`. A save that all hosts began goes on."""
+    def abort(self, number: int | None, cause: str, host_died: bool) -> None:
+        """Release this host from run `number`, or its latest. A save that all began goes on."""
+        if number is None:
+            number = self._current.run.number if self._current.run else 0
         self._mailbox.close(number, MAIN, cause)
         if host_died:
             self._mailbox.close(number, SAVES, cause)
@@ -231,6 +241,17 @@ class Host(VirtualChips):
     def call_at(self, channel: str, sequence: int) -> Call | None:
         run = self._current.run
         return None if run is None else run.channels[channel].call_at(sequence)
+
+    def ask_to_stop(self) -> bool:
+        """Whether the program has shown that it will notice."""
+        self._current.asked_to_stop = True
+        return self._current.run is not None and self._current.run.listens
+
+    def progress(self) -> Progress:
+        if (run := self._current.run) is None:
+            return Progress()
+        call = run.channels[MAIN].long_wait()
+        return Progress(str(call) if call else None, run.saver.last_checkpoint, run.has_stopped)
 
     def stack(self) -> str:
         run = self._current.run

@@ -34,6 +34,13 @@ class HostCollectives:
         """Wait until every host is here."""
         self._current.get().channels[MAIN].barrier()
 
+    def should_stop(self) -> bool:
+        """True on all hosts at the same call, once SIGTERM or a node's drain has reached any."""
+        run, asked = self._current.get(), np.array(self._current.asked_to_stop)
+        run.listens = True
+        run.has_stopped = bool(self._reduce(asked, "any", None, "should_stop"))
+        return run.has_stopped
+
     def broadcast(self, value: T, root: int = 0) -> T:
         """The `root` host's value, which may be anything that pickles."""
         if not 0 <= root < self.count:

@@ -26,7 +26,7 @@ class ThreadGang:
     keeper: KeeperLink | None = None  # threads see the same disks
 
     def __init__(self, config: JobConfig, paths: Paths) -> None:
-        self.count = config.host_count
+        self.config, self.count = config, config.host_count
         self.hosts = [Host(config, index, paths, self) for index in range(self.count)]
         self.system = System(self, config.topology.to_bytes(), config.init_timeout)
         self._timeout = config.init_timeout
@@ -36,6 +36,12 @@ class ThreadGang:
 
     def initialize(self) -> bytes:
         return self.system.initialize()
+
+    def settled_config(self) -> JobConfig:
+        return self.config
+
+    def run_users(self, work: Work) -> list[Any]:
+        return self.run([work] * self.count)
 
     def run(self, work: Sequence[Work]) -> list[Any]:
         with self._turn:

@@ -18,6 +18,8 @@ class Run:
     saver: Saver
     thread: int | None  # the thread that runs the user's function, while it does
     declared: set[str] = field(default_factory=set)  # variables that this run made or restored
+    listens: bool = False  # whether it has called should_stop
+    has_stopped: bool = False  # whether that has been true
 
 
 class CurrentRun:
@@ -25,6 +27,7 @@ class CurrentRun:
 
     def __init__(self) -> None:
         self.run: Run | None = None
+        self.asked_to_stop = False
 
     def get(self) -> Run:
         if self.run is None:

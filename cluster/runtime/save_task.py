@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -19,6 +19,7 @@ from cluster.core.boxes import Box
 from cluster.core.errors import Error
 from cluster.layout.hosts import Hosts
 from cluster.runtime import probes
+from cluster.runtime.fence import in_office
 from cluster.runtime.keeper import KeeperLink
 from cluster.runtime.paths import is_url
 from cluster.runtime.relay import MOST_WRITING_HOSTS
@@ -34,6 +35,7 @@ class SaveRequest:
     hosts: Hosts
     timeout: float
     after_commit: Callable[[], None] | None = None
+    office: str | None = None  # see cluster.runtime.fence
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +82,8 @@ def run_save(
     plan = saving_spec(request.specs)
     stem, total = os.path.basename(request.prefix), hosts.count * hosts.devices_each
     names = [device_prefix(stem, device, total) for device in plan]
-    with transaction.begin(request.prefix, names) as saving:
+    with ExitStack() as committing, ExitStack() as cleanup:
+        saving = cleanup.enter_context(transaction.begin(request.prefix, names))
         parts = dict(zip(plan, saving.destinations, strict=True))
         orders: dict[int, Orders] = {}
         for device, blocks in plan.items():
@@ -95,9 +98,11 @@ def run_save(
                 warning = (os.path.dirname(request.prefix), strangers)
                 group.call("warn_unshared", {0: warning}, request.timeout)
             sizes = _write_or_stream(group, keeper, orders, strangers, request.timeout)
+        committing.enter_context(in_office(request.office))
         saving.commit()
-    if request.after_commit is not None:
-        request.after_commit()
+        cleanup.close()
+        if request.after_commit is not None:
+            request.after_commit()
     devices = tuple(
         DeviceReport(hosts.host_of(device), device, len(plan[device]), sizes[device_files.data])
         for device, device_files in parts.items()

@@ -51,6 +51,7 @@ class Saver:
         self._ending: Future[None] | None = None
         self._snapshot: Snapshot | None = None
         self._saves = 0
+        self.last_checkpoint: str | None = None  # saved or restored; known on host 0
 
     def start(
         self, prefix: str, snapshot: Snapshot, after_commit: Callable[[], None] | None = None
@@ -143,7 +144,7 @@ class Saver:
         return snapshot
 
     def _announce(self, report: SaveReport) -> None:
-        self._saves += 1
+        self._saves, self.last_checkpoint = self._saves + 1, report.prefix
         if self._saves == 1 and 1 < len(report.devices) <= _MOST_DEVICES_LISTED:
             log.info("%s\n%s", report, report.table())
         else:

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from cluster.core.device_name import DeviceName
-from cluster.core.errors import InternalError, InvalidArgumentError, UnavailableError
+from cluster.core.errors import InternalError, InvalidArgumentError
 from cluster.core.topology import Topology
+from cluster.runtime.failure import LostError
 from cluster.runtime.transport import HostGroup, call_all
 
 SYSTEM_DEVICE = "TPU_SYSTEM"
@@ -29,7 +30,7 @@ class System:
         """The serialized TopologyProto."""
         with self._lock:
             if self._lost is not None:
-                raise UnavailableError(f"this job cannot go on, so start a new one: {self._lost}")
+                raise LostError(self._lost)
             if self._topology is None:
                 self._topology = self._run_phases()
                 self.initializations += 1

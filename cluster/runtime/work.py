@@ -9,7 +9,7 @@ import numpy as np
 from cluster.core import boxes, wording
 from cluster.core.boxes import Box
 from cluster.core.dtypes import Array, Shape
-from cluster.core.errors import InvalidArgumentError, NotFoundError
+from cluster.core.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
 from cluster.layout import Layout, Sharding
 from cluster.runtime.host import Host
 from cluster.runtime.worker import Worker
@@ -56,6 +56,15 @@ def put(
         return parts[boxes.of_slices(at)]
 
     worker.variable(name, part, sharding, shape=shape, dtype=dtype)
+
+
+def save(prefix: str, host: Host, worker: Worker) -> Any:
+    if not worker.variables:
+        raise FailedPreconditionError(
+            f"the job has no variables, so {prefix} was left as it is. If its workers have been "
+            "replaced, restore or put the variables again"
+        )
+    return worker.save(prefix)
 
 
 def get(name: str, host: Host, worker: Worker) -> tuple[Shape, Any, Parts]:

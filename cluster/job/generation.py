@@ -1,0 +1,272 @@
+"""One set of a job's actors. Whatever goes wrong, everything that it reserved is freed."""
+
+import logging
+import time
+import uuid
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError
+from ray.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
+
+from actors import keeper, system, worker
+from actors.hosts import RayHosts, as_finished
+from cluster.config import JobConfig
+from cluster.core import wording
+from cluster.core.errors import DeadlineExceededError, Error, InvalidArgumentError, UnavailableError
+from cluster.core.topology import Topology
+from cluster.job.announce import announce
+from cluster.job.output import Relay
+from cluster.job.placement import Reservation, reserve
+from cluster.job.status import Status
+from cluster.runtime.failure import LostError
+from cluster.runtime.fence import Office
+from cluster.runtime.paths import Paths
+
+log = logging.getLogger("podslice")
+_NOTICE_SECONDS = 20.0
+_VERDICT_SECONDS = 60.0
+_Worker: Any = ray.remote(concurrency_groups=worker.GROUPS)(worker.WorkerActor)  # type: ignore[call-overload]
+_System: Any = ray.remote(concurrency_groups=system.GROUPS)(system.SystemActor)  # type: ignore[call-overload]
+_Keeper: Any = ray.remote(keeper.KeeperActor)
+
+
+def logs_folder(node: Mapping[str, Any] | None = None) -> Path:
+    """Ray's, on that node or on the driver's. It goes with the Ray."""
+    if node is None:
+        here = ray.get_runtime_context().get_node_id()
+        node = next(each for each in ray.nodes() if each["NodeID"] == here)
+    return Path(node["ObjectStoreSocketName"]).parent.parent / "logs"
+
+
+class Generation:
+    """`config` has this generation's number of hosts, and `nodes` each host's node."""
+
+    def __init__(
+        self,
+        config: JobConfig,
+        paths: Paths,
+        name: str,
+        number: int,
+        status: Status,
+        deadline: float,
+    ) -> None:
+        self.drained = ""  # why its hosts have been asked to leave
+        self.nodes: list[str] = []
+        self._status, self._deadline, self._timeout = status, deadline, config.init_timeout
+        self._driver_node = ray.get_runtime_context().get_node_id()
+        self._stem = f"podslice-{name}-{number}-{uuid.uuid4().hex[:4]}"
+        with ExitStack() as self._cleanup:
+            try:
+                self._start(config, paths, name)
+            except UnavailableError as error:
+                if not self.wait_for_verdict_on_nodes():
+                    raise UnavailableError(str(error)) from None
+                raise LostError(str(error)) from None
+            kept = self._cleanup.pop_all()
+        self._cleanup = kept
+
+    def _start(self, config: JobConfig, paths: Paths, name: str) -> None:
+        # On the driver's node, so that it is lost only when the driver is.
+        here = NodeAffinitySchedulingStrategy(self._driver_node, soft=False)
+        options = {"name": name, "namespace": system.NAMESPACE, "scheduling_strategy": here}
+        self.system = self._own(_System.options(num_cpus=0, **options).remote(self._status.file))
+        office = Office(str(logs_folder() / f"{self._stem}.office"), config.hang_timeout)
+        self._cleanup.callback(office.end)
+        reserved = reserve(
+            config, self._deadline, lambda lack: self._status.update(waiting_for=lack)
+        )
+        self._cleanup.callback(reserved.release)
+        self.config = config = reserved.config
+        self.nodes = [node["NodeID"] for node in reserved.nodes]
+
+        stems = [
+            str(logs_folder(at) / f"{self._stem}-host-{i}") for i, at in enumerate(reserved.nodes)
+        ]
+        workers = [self._own(_start_worker(reserved, i, stem)) for i, stem in enumerate(stems)]
+        lender = link = None
+        if set(self.nodes) != {self._driver_node}:
+            lender = self._own(_start_keeper(config, self._driver_node))
+            link = keeper.RayKeeper(lender, config.hang_timeout)
+        pids = self._wait("the process", [actor.pid.remote() for actor in workers])
+        self.relay = Relay(workers, stems, self.nodes)
+        self._cleanup.callback(self.relay.close)
+        order = self._order_hosts(workers, reserved)
+        self.relay.rename({bundle: host for host, bundle in enumerate(order)})
+        workers, nodes = [workers[i] for i in order], [reserved.nodes[i] for i in order]
+        self.hosts, self.nodes = RayHosts(workers), [node["NodeID"] for node in nodes]
+
+        # One machine may run several of Ray's nodes.
+        machines = [(node["NodeManagerHostname"], node["NodeManagerAddress"]) for node in nodes]
+        crowd, shared = Counter(machines), (name, ray.put(config), paths, ray.put(workers))
+        site = worker.DriversNode(self._driver_node, link, office.path)
+        joining = [
+            actor.join.remote(*shared, site, host, crowd[machines[host]])
+            for host, actor in enumerate(workers)
+        ]
+        threads = self._wait("the context", joining)
+        if lender is not None:
+            _wait_for_keeper(lender, self._timeout, self._deadline)
+        topology = self._initialize(workers)
+        self._status.update(
+            hosts=[
+                {
+                    "index": host,
+                    "pid": pids[bundle],
+                    "node": nodes[host]["NodeID"],
+                    "address": nodes[host]["NodeManagerAddress"],
+                    "platform": "virtual" if config.platform == "cpu" else config.platform,
+                }
+                for host, bundle in enumerate(order)
+            ]
+        )
+        announce(config, topology, set(threads))
+
+    def _order_hosts(self, workers: list[Any], reserved: Reservation) -> list[int]:
+        """Each host's bundle. Under JAX the hosts count as its processes do."""
+        config = self.config
+        if config.backend != "jax":
+            return list(range(len(workers)))
+        address = reserved.nodes[0]["NodeManagerAddress"]
+        [coordinator] = self._wait("JAX's port", [workers[0].choose_coordinator.remote(address)])
+        starting = [
+            actor.start_jax.remote(config, i, coordinator) for i, actor in enumerate(workers)
+        ]
+        processes = self._wait("JAX", starting)
+        return sorted(range(len(workers)), key=processes.__getitem__)
+
+    def _initialize(self, workers: list[Any]) -> Topology:
+        planned = self.config.topology.to_bytes()
+        try:
+            patience = max(self._deadline - time.monotonic(), 1)
+            ray.get(self.system.attach.remote(workers, planned, self._timeout), timeout=patience)
+            return Topology.from_bytes(ray.get(self.system.initialize.remote()))
+        except RayTaskError as error:
+            raise error.cause from None
+        except RayError as error:
+            raise UnavailableError(f"the system actor could not start: {error}") from None
+
+    def _own(self, actor: Any) -> Any:
+        self._cleanup.callback(ray.kill, actor)
+        return actor
+
+    def _wait(self, what: str, calls: list[Any]) -> list[Any]:
+        waiting = {call: host for host, call in enumerate(calls)}
+        while waiting:
+            hosts = wording.numbered("host", waiting.values())
+            self._status.update(waiting_for=f"{what} of {hosts} to start")
+            patience = min(_NOTICE_SECONDS, self._deadline - time.monotonic())
+            for host, ready in as_finished(dict(waiting), patience):
+                del waiting[ready]
+                try:
+                    ray.get(ready)
+                except RayError as error:
+                    if isinstance(error, RayTaskError) and isinstance(error.cause, Error):
+                        raise type(error.cause)(f"on host {host}, {error.cause}") from None
+                    raise UnavailableError(f"host {host} could not start: {error}") from None
+            hosts = wording.numbered("host", waiting.values())
+            if waiting and time.monotonic() >= self._deadline:
+                raise DeadlineExceededError(
+                    f"the job did not start within init_timeout ({self._timeout:g} s): {what} of "
+                    f"{hosts} is not up. If runtime_env has much to install, allow longer."
+                )
+            if waiting:
+                log.warning("waiting for %s of %s to start", what, hosts)
+        return list(ray.get(calls))
+
+    def release_hosts(self) -> None:
+        """For when the system actor cannot."""
+        for actor in self.hosts.workers:
+            actor.control.remote("abort", None, "the job has lost an actor", True)
+
+    def finish(self) -> None:
+        """Wait for the saves under way, then retire."""
+        with self._cleanup:
+            ending = {a.store.remote("shut_down"): i for i, a in enumerate(self.hosts.workers)}
+            for patience, notice in (
+                (5.0, "waiting for a save on %s before the job ends"),
+                (self.config.hang_timeout, "gave up the save on %s after hang_timeout"),
+            ):
+                for _, ended in as_finished(dict(ending), patience):
+                    del ending[ended]
+                if ending:
+                    log.warning(notice, wording.numbered("host", ending.values()))
+
+    def retire(self) -> None:
+        """End every actor. Once this returns, the generation commits nothing more."""
+        self._cleanup.close()
+
+    def wait_for_verdict_on_nodes(self) -> bool:
+        """Until each of its nodes has answered, or Ray knows it dead. Whether any is."""
+        roll_call = {
+            _answer_roll_call.options(
+                scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)
+            ).remote(): number
+            for number, node in enumerate(set(self.nodes) - {self._driver_node})
+        }
+        self._status.update(waiting_for="Ray to tell which nodes are alive")
+        for _ in as_finished(roll_call, _VERDICT_SECONDS):
+            pass
+        return not {node["NodeID"] for node in ray.nodes() if node["Alive"]}.issuperset(self.nodes)
+
+
+@ray.remote(num_cpus=0, max_retries=-1)  # it is tried again until the node is known to be dead
+def _answer_roll_call() -> None:
+    pass
+
+
+def _runtime_env(config: JobConfig) -> dict[str, Any]:
+    runtime_env = dict(config.runtime_env)
+    if variables := {**runtime_env.get("env_vars", {}), **config.env}:
+        runtime_env["env_vars"] = variables
+    return runtime_env
+
+
+def _start_keeper(config: JobConfig, node: str) -> Any:
+    """It holds nothing that outlasts a save, so Ray may replace it whenever it dies."""
+    return _Keeper.options(
+        num_cpus=0,
+        max_concurrency=keeper.THREADS,
+        max_restarts=-1,
+        enable_task_events=False,  # a record of each chunk would crowd out all others
+        runtime_env=_runtime_env(config),
+        scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
+    ).remote()
+
+
+def _wait_for_keeper(actor: Any, timeout: float, deadline: float) -> None:
+    try:
+        ray.get(actor.ready.remote(), timeout=max(deadline - time.monotonic(), 0.01))
+    except GetTimeoutError:
+        raise DeadlineExceededError(
+            f"the job did not start within init_timeout ({timeout:g} s): {keeper.WHO} is not up. "
+            "If runtime_env has much to install, allow longer."
+        ) from None
+    except RayError as error:
+        raise UnavailableError(f"{keeper.WHO} could not start: {error}") from None
+
+
+def _start_worker(reserved: Reservation, host: int, output_stem: str) -> Any:
+    need, runtime_env = dict(reserved.resources), _runtime_env(reserved.config)
+    if reserved.env:
+        runtime_env["env_vars"] = {**reserved.env[host], **runtime_env.get("env_vars", {})}
+    try:
+        return _Worker.options(
+            num_cpus=need.pop("CPU", 0),
+            num_gpus=need.pop("GPU", 0),
+            memory=need.pop("memory", None),
+            resources=need,
+            runtime_env=runtime_env,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(reserved.group, host),
+        ).remote(output_stem)
+    except (TypeError, ValueError) as error:
+        raise InvalidArgumentError(
+            f"Ray refuses the job's `resources` or `runtime_env`: {error}"
+        ) from None

@@ -1,0 +1,168 @@
+"""Real processes and nodes are killed under a real Ray."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from cluster import checkpoint, errors
+from cluster.runtime import fence
+
+DRIVER = Path(__file__).with_name("recovery_driver.py")
+LISTENER = """
+import time
+def main(worker):
+    done, _ = worker.checkpoints.restore({"step": 0})
+    print("resumed at", done)
+    step = done
+    while not worker.should_stop():
+        step += 1
+        if step == done + 2:
+            worker.checkpoints.save(step, {"step": step}).result()
+            print("saved")
+            time.sleep(3.5 * worker.index)
+    worker.checkpoints.save(step, {"step": step})
+    print("left at", step)
+"""
+
+
+def run_driver(user_env, tmp_path, backend, spare_hosts):
+    command = [sys.executable, DRIVER, backend, tmp_path, str(spare_hosts)]
+    result = subprocess.run(command, env=user_env, capture_output=True, text=True, timeout=400)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return json.loads(result.stdout.splitlines()[-1]), result.stderr
+
+
+@pytest.mark.timeout(420)
+@pytest.mark.parametrize("backend", ["numpy", "jax"])
+def test_a_worker_the_system_actor_and_a_node_die_and_no_bit_changes(user_env, tmp_path, backend):
+    outcome, said = run_driver(user_env, tmp_path, backend, 0)
+    assert (outcome["resumed_at"], outcome["hosts"], outcome["error"]) == (6, 2, 0)
+    assert outcome["status"]["generation"] == 4
+    for line in (
+        "restart 1 of 3: host 1 died",
+        "restart 2 of 3: the system actor",
+        "restart 3 of 3",
+    ):
+        assert line in said
+
+
+def test_an_exception_is_not_retried_and_restarts_run_out(podslice_job, tmp_path):
+    def program(worker, die):
+        with open(tmp_path / "starts", "a") as file:
+            file.write("x")
+        if die:
+            os.kill(os.getpid(), signal.SIGKILL)
+        raise ValueError("bad batch")
+
+    job = podslice_job(restarts=1)
+    with pytest.raises(ValueError, match="bad batch"):
+        job.run(program, die=False)
+    assert (tmp_path / "starts").read_text() == "x"
+    with pytest.raises(errors.UnavailableError, match=r"host 0 died.*restarts are used up"):
+        job.run(program, die=True)
+    assert (tmp_path / "starts").read_text() == "xxx"
+
+
+def test_status_then_a_killed_driver_then_sigterm(podslice, user_env, tmp_path):
+    (tmp_path / "train.py").write_text(LISTENER)
+    launch = "name: listener\nhosts: 2\nprogram: train.py:main\ncheckpoints: {directory: run}"
+    (tmp_path / "job.yaml").write_text(launch)
+
+    def run_until_saved():
+        command = ["podslice", "run", "job.yaml"]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        run = subprocess.Popen(command, env=user_env, cwd=tmp_path, **pipes)
+        lines = []
+        for line in run.stdout:
+            lines.append(line)
+            if line == "[host 0] saved\n":
+                return run, "".join(lines)
+        pytest.fail("".join(lines))
+
+    def status_of(run):
+        jobs = json.loads(podslice("status", "--json").stdout)
+        return next((job for job in jobs if job["driver_pid"] == run.pid), None)
+
+    first, _ = run_until_saved()
+    with first:
+        try:
+            while (seen := status_of(first))["last_checkpoint"] is None:
+                time.sleep(0.2)
+            assert "listener: running, generation 1" in podslice("status").stdout
+            processes = psutil.Process(first.pid).children(recursive=True)
+        finally:
+            first.kill()
+    assert seen["last_checkpoint"] == str(tmp_path / "run" / "ckpt-2")
+    assert {host["pid"] for host in seen["hosts"]} <= {process.pid for process in processes}
+    left = psutil.wait_procs(processes, timeout=20)[1]
+    assert [each for each in left if each.as_dict(["status"])["status"] != "zombie"] == []
+    assert status_of(first) is None
+
+    second, said = run_until_saved()
+    with second:
+        try:
+            second.terminate()
+            said += second.communicate(timeout=60)[0]
+        finally:
+            second.kill()
+    assert second.returncode == 0, said
+    assert "resumed at 2" in said
+    with checkpoint.open(tmp_path / "run") as reader:
+        step = int(reader.read("step"))
+    assert all(f"[host {host}] left at {step}\n" in said for host in (0, 1))
+
+
+def test_should_stop_turns_true_everywhere_at_once_and_waits_are_seen(thread_job):
+    from cluster.job.status import whom_hosts_wait_for
+
+    job = thread_job(hosts=3)
+    hosts = job._gang.hosts
+
+    def program(worker):
+        for call in range(100):
+            if worker.index == 2 and call == 5:
+                while not all(host.progress().waiting_in for host in hosts[:2]):
+                    time.sleep(0.05)
+                seen.append(whom_hosts_wait_for([host.progress() for host in hosts]))
+                assert hosts[2].ask_to_stop()
+            if worker.should_stop():
+                return call
+
+    seen = []
+    assert job.run(program) == [5, 5, 5]
+    assert seen[0].startswith("host 2; the others called should_stop")
+
+
+def test_a_replaced_generation_cannot_commit(thread_job, tmp_path):
+    from dataclasses import replace
+
+    job = thread_job(hosts=2)
+    office, run_save = fence.Office(str(tmp_path / "office"), 5), job._gang.run_save_task
+    job._gang.run_save_task = lambda request: run_save(replace(request, office=office.path))
+    job.put("w", np.ones(4), ("x",))
+    job.save(tmp_path / "run" / "ckpt")
+    before = {file: file.read_bytes() for file in (tmp_path / "run").iterdir()}
+    office.end()
+    job.put("w", np.zeros(4), ("x",))
+    with pytest.raises(errors.FailedPreconditionError, match="have been replaced"):
+        job.save(tmp_path / "run" / "ckpt")
+    assert {file: file.read_bytes() for file in (tmp_path / "run").iterdir()} == before
+
+
+def test_the_driver_waits_out_a_commit_that_has_begun(tmp_path):
+    office = fence.Office(str(tmp_path / "office"), 5)
+    ending = threading.Thread(target=office.end)
+    with fence.in_office(office.path):
+        ending.start()
+        ending.join(0.3)
+        assert ending.is_alive()
+    ending.join()
