@@ -1,8 +1,5 @@
-"""A training program that can be told to kill something, once, at a given step."""
+"""A training program that lets a hook disturb it before each step."""
 
-import os
-import signal
-import time
 from pathlib import Path
 
 import numpy as np
@@ -12,13 +9,12 @@ from cluster import ops
 STEPS = 8
 
 
-def train(worker, hook=None):
+def train(worker, hook, victims):
     start = np.linspace(-1, 1, 48, dtype=np.float32).reshape(12, 4)
     w = worker.variable("w", start, ("x",))
     done, _ = worker.checkpoints.restore()
     for step in range(done, STEPS):
-        if hook is not None:
-            hook(worker, step)
+        hook(worker, step, victims)
         batch = np.random.default_rng(step).standard_normal((12, 12), np.float32)
         x = worker.distribute(batch, ("x",))
         _, grad = ops.value_and_grad(lambda w, x: ops.mean(ops.tanh(x @ w) ** 2))(w.value, x)
@@ -34,11 +30,3 @@ def first_time(flag):
         return False
     Path(flag).touch()
     return True
-
-
-def kill(pid):
-    os.kill(pid, signal.SIGKILL)
-
-
-def wait_to_be_killed():
-    time.sleep(120)

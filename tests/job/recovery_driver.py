@@ -1,4 +1,4 @@
-"""Kills a worker, the system actor and a node under one run. Prints what came of it, as JSON."""
+"""Kills a worker, the system actor and nodes in mid-run. Prints what came of it, as JSON."""
 
 import json
 import logging
@@ -9,51 +9,50 @@ import time
 from pathlib import Path
 
 import numpy as np
+import ray
 import recovering
 
 from cluster import start
-from cluster.job import status
 from cluster.job.local_ray import LocalRay
 
 backend, folder = sys.argv[1], Path(sys.argv[2])
 
 
-def disturb(worker, step):
-    if worker.index == 1 and step == 3 and recovering.first_time(folder / "worker"):
-        recovering.kill(os.getpid())  # while the save of step 3 is under way
-    for victim, at in (("system", 4), ("node", 6)):
-        if worker.index == 0 and step == at and recovering.first_time(folder / victim):
-            recovering.wait_to_be_killed()
+def disturb(worker, step, victims):
+    victim = victims.get(step)
+    if victim and worker.index == worker.count - 1 and recovering.first_time(folder / victim):
+        if victim == "worker":
+            os.kill(os.getpid(), 9)  # while a save is under way and its peer is in a collective
+        time.sleep(120)
 
 
-def kill_when_asked(job, local, spare):
-    def wait_for(flag):
-        while not (folder / flag).exists():
+def kill_when_asked(job, local, spares):
+    for victim in ("system", "node", "last-node"):
+        while not (folder / victim).exists():
             time.sleep(0.05)
+        if victim == "system":
+            os.kill(ray.get(job._gang._system.pid.remote()), 9)
+        else:
+            local.kill_node(next(node for node in job._gang._generation.nodes if node in spares))
 
-    wait_for("system")
-    recovering.kill(_pid_of(job._gang._system))
-    wait_for("node")
-    local.kill_node(spare)
 
-
-def _pid_of(actor):
-    import ray
-
-    return ray.get(actor.pid.remote())
+def run(job, name, victims):
+    resumed_at, hosts, weights = job.run(recovering.train, disturb, victims)[0]
+    os.rename(folder / "run", folder / name)
+    return resumed_at, hosts, weights
 
 
 logging.basicConfig(format="%(message)s")
-with LocalRay(resources={"slot": 2}) as local:
-    spare = local.add_node(resources={"slot": 1})
+with LocalRay(resources={"slot": 1}) as local:
+    spares = [local.add_node(resources={"slot": 1}) for _ in range(2)]
     os.environ.update(local.env)
-    hosts = {"min": 2, "max": 2 + int(sys.argv[3])}
-    config = {"hosts": hosts, "resources": {"slot": 1}, "backend": backend, "restarts": 3}
-    with start({**config, "checkpoints": {"directory": str(folder / "run")}}) as job:
-        *_, undisturbed = job.run(recovering.train)[0]
-        os.rename(folder / "run", folder / "undisturbed")
-        threading.Thread(target=kill_when_asked, args=(job, local, spare), daemon=True).start()
-        resumed_at, count, weights = job.run(recovering.train, disturb)[0]
-        [seen] = [each for each in status.on_this_machine() if each["driver_pid"] == os.getpid()]
-error = float(np.abs(weights - undisturbed).max())
-print(json.dumps({"resumed_at": resumed_at, "hosts": count, "error": error, "status": seen}))
+    config = {"hosts": {"min": 1, "max": 2}, "resources": {"slot": 1}, "restarts": 4}
+    directory = {"directory": str(folder / "run")}
+    with start({**config, "backend": backend, "checkpoints": directory}) as job:
+        *_, undisturbed = run(job, "undisturbed", {})
+        threading.Thread(target=kill_when_asked, args=(job, local, spares), daemon=True).start()
+        outcomes = [
+            run(job, "replaced", {3: "worker", 4: "system", 6: "node"}),
+            run(job, "shrunk", {4: "last-node"}),
+        ]
+print(json.dumps([[*rest, float(np.abs(w - undisturbed).max())] for *rest, w in outcomes]))

@@ -1,13 +1,11 @@
-"""Real processes and nodes are killed under a real Ray."""
+"""Restarts, requests to stop, the status, and the fence around commits."""
 
 import json
 import os
 import signal
 import subprocess
-import sys
 import threading
 import time
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -16,7 +14,6 @@ import pytest
 from cluster import checkpoint, errors
 from cluster.runtime import fence
 
-DRIVER = Path(__file__).with_name("recovery_driver.py")
 LISTENER = """
 import time
 def main(worker):
@@ -32,27 +29,6 @@ def main(worker):
     worker.checkpoints.save(step, {"step": step})
     print("left at", step)
 """
-
-
-def run_driver(user_env, tmp_path, backend, spare_hosts):
-    command = [sys.executable, DRIVER, backend, tmp_path, str(spare_hosts)]
-    result = subprocess.run(command, env=user_env, capture_output=True, text=True, timeout=400)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return json.loads(result.stdout.splitlines()[-1]), result.stderr
-
-
-@pytest.mark.timeout(420)
-@pytest.mark.parametrize("backend", ["numpy", "jax"])
-def test_a_worker_the_system_actor_and_a_node_die_and_no_bit_changes(user_env, tmp_path, backend):
-    outcome, said = run_driver(user_env, tmp_path, backend, 0)
-    assert (outcome["resumed_at"], outcome["hosts"], outcome["error"]) == (6, 2, 0)
-    assert outcome["status"]["generation"] == 4
-    for line in (
-        "restart 1 of 3: host 1 died",
-        "restart 2 of 3: the system actor",
-        "restart 3 of 3",
-    ):
-        assert line in said
 
 
 def test_an_exception_is_not_retried_and_restarts_run_out(podslice_job, tmp_path):
