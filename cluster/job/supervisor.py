@@ -75,8 +75,8 @@ class Supervisor(RayGang):
                     if hasattr(error, "host") and generation.config.backend == "jax":
                         self._replace_after_error(generation)
                     raise
-                cause = generation.drained and self._has_obeyed(generation) and generation.drained
-                if not (cause and self._restart(generation, cause)):
+                left_early = generation.drained and self._has_obeyed(generation)
+                if not (left_early and self._restart(generation, generation.drained)):
                     return results
 
     def close(self) -> None:
@@ -144,7 +144,8 @@ class Supervisor(RayGang):
             self._status.update(state="restarting", restarts=list(self._causes))
             self._generation = None
             generation.retire()
-            generation.wait_for_verdict_on_nodes()
+            if cause != generation.drained:
+                generation.wait_for_verdict_on_nodes()
             return True
 
     def _given_up(self, loss: LostError) -> LostError:

@@ -22,6 +22,8 @@ def train(worker, hook, victims):
         saving = worker.checkpoints.save(step + 1)
         if step % 2:
             saving.result()
+        if worker.should_stop():
+            break
     return done, worker.count, w.value.numpy()
 
 

@@ -1,4 +1,4 @@
-"""Kills a worker, the system actor and nodes in mid-run. Prints what came of it, as JSON."""
+"""Kills a worker, the system actor and a node, then drains one. Prints the outcome as JSON."""
 
 import json
 import logging
@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import ray
 import recovering
+from ray.core.generated.autoscaler_pb2 import DrainNodeReason
 
 from cluster import start
 from cluster.job.local_ray import LocalRay
@@ -23,17 +24,23 @@ def disturb(worker, step, victims):
     if victim and worker.index == worker.count - 1 and recovering.first_time(folder / victim):
         if victim == "worker":
             os.kill(os.getpid(), 9)  # while a save is under way and its peer is in a collective
-        time.sleep(120)
+        deadline = time.monotonic() + 120
+        while not worker._current.asked_to_stop and time.monotonic() < deadline:
+            time.sleep(0.05)
 
 
 def kill_when_asked(job, local, spares):
-    for victim in ("system", "node", "last-node"):
+    for victim in ("system", "node", "drain"):
         while not (folder / victim).exists():
             time.sleep(0.05)
+        node = next(node for node in job._gang._generation.nodes if node in spares)
         if victim == "system":
             os.kill(ray.get(job._gang._system.pid.remote()), 9)
+        elif victim == "node":
+            local.kill_node(node)
         else:
-            local.kill_node(next(node for node in job._gang._generation.nodes if node in spares))
+            preemption = DrainNodeReason.Value("DRAIN_NODE_REASON_PREEMPTION")
+            ray._private.worker.global_worker.gcs_client.drain_node(node, preemption, "test", 0)
 
 
 def run(job, name, victims):
@@ -53,6 +60,6 @@ with LocalRay(resources={"slot": 1}) as local:
         threading.Thread(target=kill_when_asked, args=(job, local, spares), daemon=True).start()
         outcomes = [
             run(job, "replaced", {3: "worker", 4: "system", 6: "node"}),
-            run(job, "shrunk", {4: "last-node"}),
+            run(job, "shrunk", {4: "drain"}),
         ]
 print(json.dumps([[*rest, float(np.abs(w - undisturbed).max())] for *rest, w in outcomes]))
