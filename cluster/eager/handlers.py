@@ -86,6 +86,11 @@ def with_attrs(
     return partial(function, **{name: attrs[name] for name in attrs if name in parameters})
 
 
+def is_users(runner: Runner) -> bool:
+    """Whether one of the user's handlers took the call."""
+    return isinstance(runner, partial) and runner.func is _run_users
+
+
 def _native(intra: Pool, call: Call, resources: ResourceManager) -> Runner | None:
     if call.row.kernel is None:
         return None

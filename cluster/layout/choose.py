@@ -13,17 +13,24 @@ Rule: TypeAlias = Sequence[str | None] | Literal["auto"]
 ShardingRules: TypeAlias = Mapping[str, Rule] | Literal["auto"] | None
 
 
-def automatic(mesh: Mesh, shape: Shape) -> Layout:
-    """The largest mesh axis splits the largest dimension, the next the next, and so on."""
+def automatic(mesh: Mesh, shape: Shape, even: bool = False) -> Layout:
+    """The largest mesh axis splits the largest dimension, the next the next, and so on.
+
+    With `even`, an axis passes over the dimensions that it does not divide.
+    """
     sharding: list[str | None] = [None] * len(shape)
     free = sorted(range(len(shape)), key=lambda dim: -shape[dim])
     for axis, size in sorted(mesh.axes.items(), key=lambda item: -item[1]):
-        if free and 1 < size <= shape[free[0]]:
-            sharding[free.pop(0)] = axis
+        fits = [dim for dim in free if 1 < size <= shape[dim] and not (even and shape[dim] % size)]
+        if fits:
+            sharding[fits[0]] = axis
+            free.remove(fits[0])
     return Layout(mesh, tuple(sharding))
 
 
-def by_rules(mesh: Mesh, rules: ShardingRules, shapes: Mapping[str, Shape]) -> dict[str, Layout]:
+def by_rules(
+    mesh: Mesh, rules: ShardingRules, shapes: Mapping[str, Shape], even: bool = False
+) -> dict[str, Layout]:
     """The layout of each tensor that a rule matches. The first match wins."""
     if rules is None:
         return {}
@@ -38,7 +45,8 @@ def by_rules(mesh: Mesh, rules: ShardingRules, shapes: Mapping[str, Shape]) -> d
     for name, shape in shapes.items():
         pattern = next((pattern for pattern in rules if _matches(name, pattern)), None)
         if pattern is not None:
-            layouts[name] = _apply(mesh, rules[pattern], shape, f"{name!r} matches {pattern!r}")
+            why = f"{name!r} matches {pattern!r}"
+            layouts[name] = _apply(mesh, rules[pattern], shape, even, why)
     return layouts
 
 
@@ -55,9 +63,9 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatchcase(name, pattern.replace("[", "[[]"))
 
 
-def _apply(mesh: Mesh, rule: Rule, shape: Shape, why: str) -> Layout:
+def _apply(mesh: Mesh, rule: Rule, shape: Shape, even: bool, why: str) -> Layout:
     if rule == "auto":
-        return automatic(mesh, shape)
+        return automatic(mesh, shape, even)
     try:
         return Layout.for_shape(mesh, rule, shape)
     except InvalidArgumentError as error:

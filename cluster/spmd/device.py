@@ -149,7 +149,7 @@ class MeshDevice(CustomDevice):
             cpu = self.context.host_cpu  # resources and variants are not sharded
             inputs = [self.context.copy(tensor, cpu) for tensor in op.inputs]
             return self.context.execute(op.name, inputs, op.attrs, cpu)
-        operands = [t.payload if t._owner is self else self.whole(t.numpy()) for t in op.inputs]
+        operands = self._operands(op)
         site = Site(self, op, operands)
         outputs = None
         rule = RULES.get(op.name)
@@ -161,12 +161,15 @@ class MeshDevice(CustomDevice):
                     raise
                 raise InvalidArgumentError(f"{op.name}: {error}") from None
         if outputs is None:
-            outputs = self._run_gathered(site, op.name in _DRAWN_ONCE)
+            outputs = self._run_gathered(site)
         return [self.hold(shards) for shards in outputs]
 
-    def _run_gathered(self, site: Site, on_first_host: bool) -> list[Shards]:
+    def _operands(self, op: Op) -> list[Shards]:
+        return [t.payload if t._owner is self else self.whole(t.numpy()) for t in op.inputs]
+
+    def _run_gathered(self, site: Site) -> list[Shards]:
         arrays = site.kernel([self.gather(each) for each in site.inputs])
-        if on_first_host:
+        if site.name in _DRAWN_ONCE:
             peers = range(1, self.hosts.count)
             sends, sources = ({}, [0]) if self.host else (dict.fromkeys(peers, arrays), [])
             arrays = self.link.exchange(f"{site.name}()", sends, sources).get(0, arrays)
