@@ -13,11 +13,12 @@ from ray.exceptions import RaySystemError
 from actors import output, save_task
 from actors.code import Code, Installer
 from actors.hosts import RayHosts
+from cluster.backends import jax_system
 from cluster.config import JobConfig
 from cluster.core.errors import InvalidArgumentError
 from cluster.eager.threads import Threads
 from cluster.runtime.failure import Failure
-from cluster.runtime.host import Host
+from cluster.runtime.host import Host, job_hardware
 from cluster.runtime.keeper import KeeperLink
 from cluster.runtime.paths import Paths
 from cluster.runtime.save_task import SaveReport, SaveRequest
@@ -56,9 +57,20 @@ class WorkerActor:
         self._output = output_stem
         output.capture(output_stem)
         self._installer = Installer(str(Path(output_stem).parent.parent))
+        self._jax_devices: list[Any] = []
 
     def pid(self) -> int:
         return os.getpid()
+
+    def choose_coordinator(self, node_address: str) -> str:
+        return jax_system.free_endpoint(node_address)
+
+    def start_jax(self, config: JobConfig, rank: int, coordinator: str) -> int:
+        """JAX's index for this process. On a TPU it follows the wiring, and may not be `rank`."""
+        index, self._jax_devices = jax_system.start_distributed(
+            job_hardware(config), rank, coordinator, config.init_timeout
+        )
+        return index
 
     def join(
         self,
@@ -73,7 +85,7 @@ class WorkerActor:
         global serving
         serving = system
         peers = RayTransport(workers, driver)
-        self._host = Host(config, index, paths, peers, neighbours)
+        self._host = Host(config, index, paths, peers, neighbours, self._jax_devices)
         self._started = False
         return self._host.threads
 

@@ -1,13 +1,17 @@
-"""A host whose accelerator chips are virtual: their blocks are NumPy arrays in its memory."""
+"""A host's accelerator chips, as initialization sees them. Virtual ones lie where planned."""
+
+from typing import TypeAlias
 
 from cluster.core.topology import Topology
 
+Place: TypeAlias = tuple[int, int, int, int]  # x, y, z, core
+
 
 class VirtualChips:
-    """One host's side of the initialization phases."""
+    """One host's side of the initialization phases. Only real chips have `places` of their own."""
 
-    def __init__(self, job: str, task: int, chips: int) -> None:
-        self._job, self._task, self._chips = job, task, chips
+    def __init__(self, job: str, task: int, chips: int, places: list[Place] | None = None) -> None:
+        self._job, self._task, self._chips, self._places = job, task, chips, places
         self.topology: Topology | None = None
 
     def list_devices(self) -> list[str]:
@@ -19,8 +23,10 @@ class VirtualChips:
         self.topology = None
         return self._chips
 
-    def initialize_host(self, configuration: bytes) -> list[int]:
-        """Report the global id of each local device. The configuration is the planned slice."""
+    def initialize_host(self, configuration: bytes) -> list[int] | list[Place]:
+        """Report each local device's place, or else its id in the planned slice, which is given."""
+        if self._places is not None:
+            return self._places
         return [int(each) for each in Topology.from_bytes(configuration).device_ids()[self._task]]
 
     def set_topology(self, topology: bytes) -> None:

@@ -4,7 +4,7 @@ import logging
 import operator
 import os
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cluster.checkpoint.directory import history, mark, name_of, record, step_of
 from cluster.checkpoint.retention import Retention
@@ -25,6 +25,9 @@ from cluster.runtime.saver import SaveHandle
 from cluster.runtime.snapshot import Snapshot
 from cluster.spmd import MeshDevice
 
+if TYPE_CHECKING:
+    from cluster.backends.jax_state import JaxState
+
 log = logging.getLogger("podslice")
 _RESTORE = "checkpoints.restore()"
 
@@ -37,9 +40,10 @@ class Checkpoints:
         current: CurrentRun,
         disks: Disks,
         config: CheckpointsConfig | None,
+        jax: "JaxState | None" = None,
     ) -> None:
         self._directory, self._device, self._current = directory, device, current
-        self._disks = disks
+        self._disks, self._jax = disks, jax
         self._retention = Retention(config.keep, config.keep_every) if config else Retention()
 
     @property
@@ -58,7 +62,8 @@ class Checkpoints:
         step, saver = operator.index(step), self._current.get().saver
         prefix = os.path.join(self.directory, name_of(step))
         saver.drain()  # first, so that two snapshots never exist at once
-        snapshot = Snapshot.of(self._device.variables if state is None else state, self._device)
+        state = self._device.variables if state is None else state
+        snapshot = Snapshot.of(state, self._device, self._jax)
         return saver.start(prefix, snapshot, partial(record, self.directory, step, self._retention))
 
     def restore(self, like: Any = None) -> tuple[int, Any]:
@@ -114,7 +119,9 @@ class Checkpoints:
 
     def _restore(self, prefix: str, like: Any) -> Any:
         run = self._current.get()
-        restorer = Restorer(self._device, run.channels[MAIN], self._disks, prefix, exact=True)
+        restorer = Restorer(
+            self._device, run.channels[MAIN], self._disks, prefix, self._jax, exact=True
+        )
         if like is not None:
             return restorer.like(like)
         run.declared.update(restorer.into_variables())

@@ -6,11 +6,14 @@ import pickle
 import re
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from cluster.backends.jax_system import Hardware, places_of
 from cluster.backends.virtual import VirtualChips
 from cluster.checkpoint.transaction import Destination
 from cluster.config import JobConfig
@@ -37,6 +40,9 @@ from cluster.runtime.transport import Message, Transport
 from cluster.runtime.worker import Worker
 from cluster.spmd import MeshDevice
 
+if TYPE_CHECKING:
+    from cluster.backends.jax_state import JaxState
+
 # After another host's failure, a program has this long to reach a save that the others began.
 _GRACE_SECONDS = 2.0
 
@@ -47,6 +53,12 @@ def job_mesh(config: JobConfig, host: int | None = None) -> Mesh:
     local = range(0) if host is None else range(host * each, (host + 1) * each)
     names = [f"/job:{config.job_name}/replica:0/task:{host}/device:TPU:{i % each}" for i in local]
     return Mesh(config.mesh_axes, name=config.job_name, local_ids=local, local_devices=names)
+
+
+def job_hardware(config: JobConfig) -> Hardware:
+    is_counted = bool(config.slice or config.devices_per_host)
+    each = config.local_device_count
+    return Hardware(config.platform, config.host_count, each, config.slice, is_counted)
 
 
 def job_threads(config: JobConfig, neighbours: int) -> Threads:
@@ -71,10 +83,21 @@ class Host(VirtualChips):
     """`run` has a thread to itself; every other method may be called while it is busy."""
 
     def __init__(
-        self, config: JobConfig, index: int, paths: Paths, peers: Transport, neighbours: int = 0
+        self,
+        config: JobConfig,
+        index: int,
+        paths: Paths,
+        peers: Transport,
+        neighbours: int = 0,
+        jax_devices: Sequence[Any] = (),
     ) -> None:
-        chips = config.local_device_count // config.topology.mesh_shape[3]
-        super().__init__(config.job_name, index, chips)
+        """`jax_devices` are those of the whole job, by host. NumPy has none."""
+        each = config.local_device_count
+        places = places_of(jax_devices) if jax_devices else None
+        own = places and places[index * each : (index + 1) * each]
+        super().__init__(config.job_name, index, each // config.topology.mesh_shape[3], own)
+        self._jax_devices = jax_devices
+        self._jax: JaxState | None = None
         self.config, self.index = config, index
         self.threads = job_threads(config, neighbours or config.host_count)
         self.code_folder = config.folder  # elsewhere on a node that got the code shipped
@@ -137,7 +160,7 @@ class Host(VirtualChips):
                 error = Error(f"the program called sys.exit({stop.code!r})")
                 raise error.with_traceback(stop.__traceback__) from None
             result = None
-        return result
+        return result if self._jax is None else self._jax.for_driver(result)
 
     def _build_worker(self) -> Worker:
         config, options = self.config, self.config.context
@@ -154,14 +177,30 @@ class Host(VirtualChips):
             _site=Site(self.index, config.host_count, self._path_for_writing),
         )
         prefix = context.host_cpu.removesuffix("CPU:0")
-        device = MeshDevice(job_mesh(config, self.index), self._hosts, self.index, self._current)
+        device = self._mesh_device()
         context.register_custom_device(f"{prefix}MESH:0", device)
         for kind, entry in config.device_configs.items():
             context.register_custom_device(f"{prefix}{kind}:0", self._custom_device(entry))
         checkpoints = Checkpoints(
-            self._directory, device, self._current, self.disks, config.checkpoints
+            self._directory, device, self._current, self.disks, config.checkpoints, self._jax
         )
-        return Worker(self.topology, device, self._current, self._paths, checkpoints, self.disks)
+        return Worker(
+            self.topology, device, self._current, self._paths, checkpoints, self.disks, self._jax
+        )
+
+    def _mesh_device(self) -> MeshDevice:
+        mesh = job_mesh(self.config, self.index)
+        if not self._jax_devices:
+            return MeshDevice(mesh, self._hosts, self.index, self._current)
+        from jax.sharding import Mesh as JaxMesh
+
+        from cluster.backends.jax_device import JaxMeshDevice
+        from cluster.backends.jax_state import JaxState
+
+        grid = np.array(self._jax_devices).reshape(tuple(mesh.axes.values()))
+        jax_mesh = JaxMesh(grid, tuple(mesh.axes))
+        self._jax = JaxState(mesh, jax_mesh)
+        return JaxMeshDevice(mesh, self._hosts, self.index, self._current, jax_mesh)
 
     def _path_for_writing(self, path: str) -> str:
         if self.index == 0:

@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
+from cluster.backends import jax_system
 from cluster.config import JobConfig
 from cluster.core import wording
 from cluster.core.errors import DeadlineExceededError
 from cluster.runtime.failure import Failure, still_busy
-from cluster.runtime.host import Host
+from cluster.runtime.host import Host, job_hardware
 from cluster.runtime.keeper import KeeperLink
 from cluster.runtime.paths import Paths
 from cluster.runtime.save_task import SaveReport, SaveRequest, run_save
@@ -27,7 +28,10 @@ class ThreadGang:
 
     def __init__(self, config: JobConfig, paths: Paths) -> None:
         self.config, self.count = config, config.host_count
-        self.hosts = [Host(config, index, paths, self) for index in range(self.count)]
+        devices = jax_system.start_alone(job_hardware(config)) if config.backend == "jax" else []
+        self.hosts = [
+            Host(config, index, paths, self, jax_devices=devices) for index in range(self.count)
+        ]
         self.system = System(self, config.topology.to_bytes(), config.init_timeout)
         self._timeout = config.init_timeout
         self._turn = threading.Lock()

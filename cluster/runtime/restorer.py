@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,8 +14,11 @@ from cluster.layout import Layout, choose
 from cluster.runtime.channel import Channel
 from cluster.runtime.disks import Disks
 from cluster.runtime.loading import load
-from cluster.runtime.snapshot import leaf_name, named_leaves
+from cluster.runtime.snapshot import leaf_name, named_leaves, naming
 from cluster.spmd import MeshDevice, Shards, Variable
+
+if TYPE_CHECKING:
+    from cluster.backends.jax_state import JaxState, Target
 
 log = logging.getLogger("podslice")
 _SCALARS = (bool, int, float, complex, str, bytes)
@@ -29,35 +32,55 @@ class Restorer:
     """With `exact`, the checkpoint must hold the names asked for and no others."""
 
     def __init__(
-        self, device: MeshDevice, channel: Channel, disks: Disks, path: str, exact: bool
+        self,
+        device: MeshDevice,
+        channel: Channel,
+        disks: Disks,
+        path: str,
+        jax: "JaxState | None",
+        exact: bool,
     ) -> None:
         self._device, self._channel, self._disks = device, channel, disks
         self._path, self._exact = path, exact
+        self._jax = jax
+        self._targets: dict[str, Target] = {}  # the leaves that become JAX arrays
 
     def into_variables(self, rules: choose.ShardingRules = None) -> list[str]:
         """Every tensor becomes a named variable. Returns their names."""
         tensors = self._read(lambda reader: self._variable_layouts(reader, rules))
-        for name, shards in tensors.items():
-            self._device.define(name, self._device.hold(shards))
-        return list(tensors)
+        held = {}
+        for name in list(tensors):
+            with naming("restore", name):
+                held[name] = self._device.hold(tensors.pop(name))
+        for name, value in held.items():
+            self._device.define(name, value)
+        return list(held)
 
     def like(self, like: Any) -> Any:
-        leaves = named_leaves(like)
+        leaves = named_leaves(like, self._jax)
         tensors = self._read(lambda reader: self._leaf_layouts(reader, leaves))
-        return nests.map_with_paths(lambda at, leaf: self._as(leaf, tensors[leaf_name(at)]), like)
+        values = {}
+        for name in sorted(leaves):  # in one order, since JAX may move a leaf between hosts
+            with naming("restore", name):
+                values[name] = self._as(name, leaves[name], tensors.pop(name))
+        for name, leaf in leaves.items():  # last, so that a refusal changes no variable
+            if isinstance(leaf, Variable):
+                leaf.assign(values[name])
+                values[name] = leaf
+        opener = self._jax.open_node if self._jax else None
+        return nests.map_with_paths(lambda at, _: values[leaf_name(at)], like, opener)
 
     def _read(self, choose_layouts: Callable[[Reader], dict[str, Layout]]) -> dict[str, Shards]:
         with self._disks.open(self._channel, self._path) as reader:
             return load(reader, choose_layouts, self._device, self._channel)
 
-    def _as(self, leaf: Any, shards: Shards) -> Any:
+    def _as(self, name: str, leaf: Any, shards: Shards) -> Any:
         """The restored value, of the kind that `leaf` is."""
-        if isinstance(leaf, Variable):
-            leaf.assign(self._device.hold(shards))
-            return leaf
+        if self._jax and name in self._targets:
+            return self._jax.restored(self._targets[name], shards)
         if _sharding(leaf) is not None:
             return self._device.hold(shards)
-        array = self._device.gather(shards)
+        [array] = shards.blocks.values()
         if isinstance(leaf, Tensor):
             return leaf.context.adopt(array, leaf.device)
         if type(leaf) in _SCALARS:
@@ -75,7 +98,7 @@ class Restorer:
             "lacks %s, so those variables keep their values", variables.keys() - shapes.keys()
         )
         self._warn("has no tensor that the pattern %s matches", choose.unmatched(rules, shapes))
-        layouts = choose.by_rules(mesh, rules, shapes)
+        layouts = choose.by_rules(mesh, rules, shapes, even=self._jax is not None)
         for name, shape in shapes.items():
             if name in variables:
                 self._check_type(reader, name, variables[name])
@@ -88,6 +111,12 @@ class Restorer:
         self._check_names(reader, leaves)
         layouts = {}
         for name, leaf in leaves.items():
+            if self._jax and self._jax.owns(leaf):
+                with naming("restore", name):
+                    target = self._targets[name] = self._jax.target(leaf)
+                self._check_type(reader, name, target)
+                layouts[name] = target.layout
+                continue
             typed = dtypes.as_array(leaf) if type(leaf) in _SCALARS else leaf
             if not (hasattr(typed, "shape") and hasattr(typed, "dtype")):
                 raise InvalidArgumentError(

@@ -1,29 +1,44 @@
 """What one host sets aside for a save, and the names that a nest's leaves are stored under."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from cluster.checkpoint.plan import TensorSpec
 from cluster.checkpoint.writer import Piece
-from cluster.core import nests
+from cluster.core import dtypes, nests
 from cluster.core.boxes import Box
-from cluster.core.errors import InvalidArgumentError
+from cluster.core.errors import InvalidArgumentError, UnimplementedError
+from cluster.eager import Tensor
+from cluster.layout import Layout
 from cluster.spmd import MeshDevice, Shards, Variable
 from cluster.spmd.shards import fingerprint
+
+if TYPE_CHECKING:
+    from cluster.backends.jax_state import JaxState
 
 
 def leaf_name(path: nests.Path) -> str:
     return "/".join(map(str, path))
 
 
-def named_leaves(state: Any) -> dict[str, Any]:
+@contextmanager
+def naming(verb: str, name: str) -> Iterator[None]:
+    """Says which tensor a refusal is about."""
+    try:
+        yield
+    except (InvalidArgumentError, UnimplementedError) as error:
+        raise type(error)(f"cannot {verb} {name!r}: {error}") from None
+
+
+def named_leaves(state: Any, jax: "JaxState | None" = None) -> dict[str, Any]:
     leaves: dict[str, Any] = {}
     paths: dict[str, nests.Path] = {}
-    for path, leaf in nests.leaves_with_paths(state):
+    for path, leaf in nests.leaves_with_paths(state, jax.open_node if jax else None):
         name = leaf_name(path)
         if not name:
             raise InvalidArgumentError("a leaf has no name: put it in a dict, as in {'w': w}")
@@ -38,25 +53,36 @@ def named_leaves(state: Any) -> dict[str, Any]:
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
-    """References to blocks. Tensors never change, so later assignments cannot reach them."""
+    """References to blocks that nothing can change: those of tensors, and copies of all else."""
 
     tensors: Mapping[str, Shards]
     plain: Mapping[str, int]  # checksums of the leaves that are not on the mesh
 
     @classmethod
-    def of(cls, state: Any, device: MeshDevice) -> "Snapshot":
+    def of(cls, state: Any, device: MeshDevice, jax: "JaxState | None" = None) -> "Snapshot":
         tensors, plain = {}, {}
-        for name, leaf in named_leaves(state).items():
+        # In the same order on every host, since JAX may have to move a leaf between them.
+        for name, leaf in sorted(named_leaves(state, jax).items()):
             value = leaf.value if isinstance(leaf, Variable) else leaf
             if device.holds(value):
                 tensors[name] = device.shards_of(value)
                 continue
-            try:
-                tensors[name] = device.shards_of(device.distribute(value, ()))
-            except InvalidArgumentError as error:
-                raise InvalidArgumentError(f"cannot save {name!r}: {error}") from None
-            plain[name] = fingerprint(device.gather(tensors[name]))
-        return cls(dict(sorted(tensors.items())), plain)
+            with naming("save", name):
+                if jax and jax.owns(value):
+                    value = jax.set_aside(value)
+                if isinstance(value, Shards):
+                    dtypes.as_dtype(value.dtype)  # refuses those that a bundle cannot hold
+                    tensors[name] = value
+                    continue
+                value = value.numpy() if isinstance(value, Tensor) else value
+                array = np.array(dtypes.as_array(value), order="C")
+            layout = Layout.for_shape(device.mesh, (), array.shape)
+            tensors[name] = Shards(layout, array.shape, array.dtype, {(0,) * array.ndim: array})
+            plain[name] = fingerprint(array)
+        if jax:
+            for shards in tensors.values():
+                jax.settle(shards)
+        return cls(tensors, plain)
 
     def specs(self) -> list[TensorSpec]:
         return [TensorSpec(name, t.shape, t.dtype, t.layout) for name, t in self.tensors.items()]

@@ -7,6 +7,8 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from cluster.core.device_name import DeviceName
 from cluster.core.errors import InternalError, InvalidArgumentError
 from cluster.core.topology import Topology
@@ -50,9 +52,12 @@ class System:
                 f"{self._hosts.count}: choose a slice of that size"
             )
         _check_equal(self._call("disconnect"), "chips")
-        device_ids = self._call("initialize_host", self._planned)
-        _check_equal([len(ids) for ids in device_ids], "devices")
-        topology = Topology.from_device_ids(planned.mesh_shape, device_ids).to_bytes()
+        devices = self._call("initialize_host", self._planned)
+        _check_equal([len(own) for own in devices], "devices")
+        if np.ndim(devices) == 3:  # the devices know their own places
+            topology = Topology(np.max(devices, axis=(0, 1)) + 1, devices).to_bytes()
+        else:
+            topology = Topology.from_device_ids(planned.mesh_shape, devices).to_bytes()
         self._call("set_topology", topology)
         return topology
 

@@ -3,10 +3,10 @@
 import os
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cluster.core import dtypes
-from cluster.core.errors import AlreadyExistsError, InvalidArgumentError
+from cluster.core.errors import AlreadyExistsError, FailedPreconditionError, InvalidArgumentError
 from cluster.core.topology import Topology
 from cluster.eager import Tensor
 from cluster.layout import Layout
@@ -18,9 +18,14 @@ from cluster.runtime.paths import Paths
 from cluster.runtime.restorer import Restorer
 from cluster.runtime.run import MAIN, CurrentRun
 from cluster.runtime.save_task import SaveReport
-from cluster.runtime.snapshot import Snapshot
+from cluster.runtime.snapshot import Snapshot, naming
 from cluster.spmd import MeshDevice, Variable
 from cluster.spmd.local_parts import from_local_parts
+
+if TYPE_CHECKING:
+    import jax
+
+    from cluster.backends.jax_state import JaxState
 
 
 class Worker(HostCollectives):
@@ -34,12 +39,23 @@ class Worker(HostCollectives):
         paths: Paths,
         checkpoints: Checkpoints,
         disks: Disks,
+        jax: "JaxState | None" = None,
     ) -> None:
         super().__init__(device.host, device.hosts.count, current)
         self.topology, self.mesh, self.context = topology, device.mesh, device.context
         self.variables: Mapping[str, Variable] = MappingProxyType(device.variables)
         self.checkpoints = checkpoints
         self._device, self._paths, self._disks = device, paths, disks
+        self._jax = jax
+
+    @property
+    def jax_mesh(self) -> "jax.sharding.Mesh":
+        """`mesh` for plain JAX programs: the same axes, and the same devices in the same order."""
+        if self._jax is None:
+            raise FailedPreconditionError(
+                "a job on NumPy has no jax_mesh: add `backend: jax` to the launch file"
+            )
+        return self._jax.jax_mesh
 
     def __repr__(self) -> str:
         return f"<Worker {self.index} of {self.count} on {self.mesh}>"
@@ -70,12 +86,14 @@ class Worker(HostCollectives):
             if shape is None or dtype is None:
                 raise InvalidArgumentError(f"{name!r} is made by a function: give shape and dtype")
             size = tuple(map(int, shape))
-            layout = Layout.for_shape(self.mesh, sharding, size)
-            value = self._device.build(initial, size, dtypes.as_dtype(dtype), layout)
+            with naming("make", name):
+                layout = Layout.for_shape(self.mesh, sharding, size)
+                value = self._device.build(initial, size, dtypes.as_dtype(dtype), layout)
         else:
             if dtype is not None and not isinstance(initial, Tensor):
                 initial = self.context.tensor(initial, dtype)
-            value = self._device.distribute(initial, sharding)
+            with naming("make", name):
+                value = self._device.distribute(initial, sharding)
             _check_declared(name, value, shape, dtype)
         variable = self._device.define(name, value)
         declared.add(name)
@@ -93,7 +111,7 @@ class Worker(HostCollectives):
         """Save `state`, or the named variables, and wait until it is durable. Collective."""
         if self.index == 0:
             self._paths.announce(prefix)
-        snapshot = Snapshot.of(self.variables if state is None else state, self._device)
+        snapshot = Snapshot.of(self.variables if state is None else state, self._device, self._jax)
         return self._current.get().saver.start(self._paths.for_writing(prefix), snapshot).result()
 
     def restore(
@@ -110,7 +128,9 @@ class Worker(HostCollectives):
         source = self._paths.for_writing(path)
         if self._paths.is_moved(path):
             source = self._disks.at_keeper(source, self._paths.for_reading, os.fspath(path))
-        restorer = Restorer(self._device, run.channels[MAIN], self._disks, source, exact=False)
+        restorer = Restorer(
+            self._device, run.channels[MAIN], self._disks, source, self._jax, exact=False
+        )
         if like is not None:
             return restorer.like(like)
         run.declared.update(restorer.into_variables(sharding))
