@@ -7,12 +7,13 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from cluster.config.document import Document
-from cluster.config.models import CheckpointsConfig, ContextConfig, JobConfig, Section
+from cluster.config.models import CheckpointsConfig, ContextConfig, HostRange, JobConfig, Section
 from cluster.config.problems import KeyPath, Problem, closest, did_you_mean, dotted
 from cluster.config.values import wrong
 
 _SECTIONS: dict[KeyPath, type[Section]] = {
     (): JobConfig,
+    ("hosts",): HostRange,
     ("checkpoints",): CheckpointsConfig,
     ("context",): ContextConfig,
 }
@@ -30,9 +31,12 @@ _OTHER_WORDS = {
     "env_vars": "env",
     "dir": "directory",
     "path": "directory",
+    "minimum": "min",
+    "maximum": "max",
     "async": "asynchronous",
 }
 _EXAMPLES = {
+    "hosts": "{min: 2, max: 4}",
     "mesh": "{data: 2, model: -1}",
     "args": "{steps: 200}",
     "checkpoints": "{directory: runs/mine}",
@@ -46,9 +50,10 @@ _EXAMPLES = {
 _DEPENDS_ON: dict[KeyPath, tuple[str, ...]] = {
     ("mesh",): ("mesh", "slice", "hosts", "devices_per_host"),
     ("hosts",): ("slice",),
+    ("hosts", "max"): ("hosts",),
     ("devices_per_host",): ("slice", "hosts"),
-    ("platform",): ("backend",),
-    ("resources",): ("resources",),
+    ("platform",): ("backend", "slice"),
+    ("resources",): ("resources", "platform"),
     ("runtime_env",): ("runtime_env",),
 }
 

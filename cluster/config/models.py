@@ -66,6 +66,7 @@ def _device(value: object) -> object:
 
 
 _HostCount = Annotated[values.Positive, Field(le=values.RESOURCE_STEPS)]
+_HOST_COUNT: TypeAdapter[int] = TypeAdapter(_HostCount)
 
 
 class HostRange(Section):
@@ -78,14 +79,16 @@ class HostRange(Section):
     @classmethod
     def _is_not_below_min(cls, most: int, info: ValidationInfo) -> int:
         if most < info.data.get("min", 0):
-            raise ValueError(f"{most} is less than min; write them as in {{min: 2, max: 4}}")
+            raise ValueError(f"{most} is less than min, which is {info.data['min']}")
         return most
 
 
 def _hosts(value: object) -> int | HostRange:
     if isinstance(value, Mapping | HostRange):
         return HostRange.model_validate(value)
-    return TypeAdapter(_HostCount).validate_python(value)
+    if isinstance(value, list | tuple) or re.fullmatch(r"\d+ *(-|:|\.\.) *\d+", str(value)):
+        raise ValueError(values.wrong("a number, or a range as in {min: 2, max: 4}", value))
+    return _HOST_COUNT.validate_python(value)
 
 
 def _most(hosts: int | HostRange | None) -> int | None:
@@ -126,7 +129,9 @@ class JobConfig(Section):
 
     @property
     def topology(self) -> Topology:
-        return _topology(self.slice, self.hosts, self.devices_per_host)
+        """With a range of hosts, that of the most hosts that the mesh allows."""
+        hosts = self.host_counts[0] if isinstance(self.hosts, HostRange) else self.hosts
+        return _topology(self.slice, hosts, self.devices_per_host)
 
     @property
     def host_count(self) -> int:
@@ -137,9 +142,7 @@ class JobConfig(Section):
         """The numbers of hosts that the job can run on, largest first."""
         if not isinstance(self.hosts, HostRange):
             return [self.host_count]
-        fixed = math.prod(size for size in self.mesh.values() if size != -1)
-        counts = range(self.hosts.max, self.hosts.min - 1, -1)
-        return [count for count in counts if count * self.local_device_count % fixed == 0]
+        return _host_counts(self.hosts, self.devices_per_host, self.mesh)
 
     def with_hosts(self, count: int) -> "JobConfig":
         return self if self.slice else self.model_copy(update={"hosts": count})
@@ -170,10 +173,11 @@ class JobConfig(Section):
     @property
     def host_resources(self) -> dict[str, float]:
         """What each host reserves, without zeros. By default all hosts together fit one CPU."""
+        gpus = {"GPU": float(self.local_device_count)} if self.platform == "gpu" else {}
         if self.resources is not None:
-            return {name: amount for name, amount in self.resources.items() if amount}
+            return {name: amount for name, amount in self.resources.items() if amount} | gpus
         steps = min(_DEFAULT_CPU_STEPS, max(1, values.RESOURCE_STEPS // self.host_count))
-        return {"CPU": steps / values.RESOURCE_STEPS}
+        return {"CPU": steps / values.RESOURCE_STEPS} | gpus
 
     @field_validator(
         "mesh", "args", "env", "runtime_env", "context", "custom_devices", mode="before"
@@ -211,6 +215,8 @@ class JobConfig(Section):
     def _backend_has_platform(cls, platform: str, info: ValidationInfo) -> str:
         if platform != "cpu" and info.data.get("backend") == "numpy":
             raise ValueError(f"NumPy runs only on cpu; for {platform}, add backend: jax")
+        if platform == "tpu" and info.data.get("slice", "wrong") is None:
+            raise ValueError("a TPU job takes a whole slice; name it, as in slice: v4:2x2x2")
         return platform
 
     @field_validator("mesh")
@@ -223,7 +229,15 @@ class JobConfig(Section):
         if isinstance(info.data.get("hosts"), HostRange) and -1 not in mesh.values():
             raise ValueError("the number of hosts may change, so one axis must be -1")
         if all(key in info.data for key in _SIZE_KEYS):
-            _fit(mesh, _topology(*(info.data[key] for key in _SIZE_KEYS)))
+            slice, hosts, devices = (info.data[key] for key in _SIZE_KEYS)
+            if not isinstance(hosts, HostRange):
+                _fit(mesh, _topology(slice, hosts, devices))
+            elif not _host_counts(hosts, devices, mesh):
+                raise ValueError(
+                    f"needs a multiple of {_fixed(mesh)} devices, which no number of hosts from "
+                    f"{hosts.min} to {hosts.max} has ({devices or 1} per host); change the sizes "
+                    "other than -1, hosts or devices_per_host"
+                )
         return mesh
 
     @field_validator("runtime_env")
@@ -243,6 +257,15 @@ class JobConfig(Section):
             raise ValueError("Ray cannot reserve nothing; write {CPU: 0.01}, or remove the key")
         return resources
 
+    @field_validator("resources")
+    @classmethod
+    def _leaves_accelerators_to_platform(cls, resources: Any, info: ValidationInfo) -> Any:
+        name = info.data.get("platform", "cpu").upper()
+        if name != "CPU" and name in (resources or {}):
+            key = "slice" if name == "TPU" else "devices_per_host"
+            raise ValueError(f"on this platform {key} says how many {name}s; remove {name} here")
+        return resources
+
 
 @lru_cache(maxsize=16)
 def _topology(
@@ -255,9 +278,18 @@ def _topology(
     )
 
 
+def _fixed(mesh: Mapping[str, int]) -> int:
+    return math.prod(size for size in mesh.values() if size != -1)
+
+
+def _host_counts(hosts: HostRange, devices: int | None, mesh: Mapping[str, int]) -> list[int]:
+    step = _fixed(mesh) // math.gcd(_fixed(mesh), devices or 1)
+    return list(range(hosts.max - hosts.max % step, hosts.min - 1, -step))
+
+
 def _fit(mesh: Mapping[str, int], topology: Topology) -> dict[str, int]:
     devices = topology.num_tasks * topology.devices_per_task
-    fixed = math.prod(size for size in mesh.values() if size != -1)
+    fixed = _fixed(mesh)
     axes = {name: devices // fixed if size == -1 else size for name, size in mesh.items()}
     if math.prod(axes.values()) == devices:
         return axes
