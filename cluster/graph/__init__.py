@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from cluster.graph.optimizing import optimize as optimize
     from cluster.graph.session import Session as Session
     from cluster.graph.shared_names import share_resource_names as share_resource_names
+    from cluster.graph.tracing import to_jax as to_jax
     from cluster.graph.upgrading import upgrade as upgrade
 
 _HOMES = {
@@ -19,6 +20,7 @@ _HOMES = {
     "optimize": "optimizing",
     "save": "files",
     "share_resource_names": "shared_names",
+    "to_jax": "tracing",
     "upgrade": "upgrading",
 }
 __all__ = [*_HOMES]

@@ -88,20 +88,8 @@ class Session:
 
     def call(self, signature: str, inputs: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """The outputs of one of the model's signatures, by their keys."""
-        if not isinstance(signature, str) or signature not in self._signatures:
-            raise NotFoundError(
-                f"the model has no signature {reprlib.repr(signature)}: "
-                f"it has {sorted(self._signatures) or 'none, so use Session.run'}"
-            )
-        found, inputs = self._signatures[signature], _mapping(inputs)
-        if unknown := [key for key in inputs if key not in list(found.inputs)]:
-            raise InvalidArgumentError(
-                f"signature {signature!r} has no input {unknown[0]!r}: "
-                f"it takes {sorted(found.inputs)}"
-            )
-        fetches = {key: _tensor_name(key, found.outputs[key]) for key in sorted(found.outputs)}
-        feeds = {_tensor_name(key, found.inputs[key]): value for key, value in inputs.items()}
-        absent = sorted(found.inputs.keys() - inputs.keys())
+        fetches, feeds = signature_names(self._signatures, signature, inputs)
+        absent = sorted(self._signatures[signature].inputs.keys() - _mapping(inputs).keys())
         try:
             return dict(self.run(fetches, feeds))
         except InvalidArgumentError as error:
@@ -194,6 +182,25 @@ class Session:
             self._context._check_own(tensor)
         name = self._device or (tensors[0].device if tensors else None)
         return None if name is None else custom_device(self._context, name)
+
+
+def signature_names(
+    signatures: Mapping[str, Any], signature: str, inputs: Mapping[str, Any] | None
+) -> tuple[dict[str, str], dict[str, Any]]:
+    """The tensor of each of a signature's outputs, and `inputs` by the names of their tensors."""
+    if not isinstance(signature, str) or signature not in signatures:
+        raise NotFoundError(
+            f"the model has no signature {reprlib.repr(signature)}: "
+            f"it has {sorted(signatures) or 'none, so use Session.run'}"
+        )
+    found, inputs = signatures[signature], _mapping(inputs)
+    if unknown := [key for key in inputs if key not in list(found.inputs)]:
+        raise InvalidArgumentError(
+            f"signature {signature!r} has no input {unknown[0]!r}: it takes {sorted(found.inputs)}"
+        )
+    fetches = {key: _tensor_name(key, found.outputs[key]) for key in sorted(found.outputs)}
+    feeds = {_tensor_name(key, found.inputs[key]): value for key, value in inputs.items()}
+    return fetches, feeds
 
 
 def _name_resources(module: Module) -> None:

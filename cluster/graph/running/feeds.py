@@ -29,14 +29,17 @@ class Feed(NamedTuple):
                 raise InvalidArgumentError(f"it takes {name_of(self.dtype)}, not {value.dtype}")
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"cannot feed '{self.port}': {error}") from None
+        self.check_shape(value.shape)
+        return value
+
+    def check_shape(self, shape: Shape) -> None:
         if self.shape is not None and (
-            len(self.shape) != value.ndim
-            or any(a not in (-1, b) for a, b in zip(self.shape, value.shape, strict=True))
+            len(self.shape) != len(shape)
+            or any(a not in (-1, b) for a, b in zip(self.shape, shape, strict=True))
         ):
             raise InvalidArgumentError(
-                f"cannot feed '{self.port}': it takes the shape {self.shape}, not {value.shape}"
+                f"cannot feed '{self.port}': it takes the shape {self.shape}, not {shape}"
             )
-        return value
 
 
 def find_node(module: Module, name: str) -> Node:

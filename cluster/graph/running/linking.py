@@ -93,7 +93,7 @@ class Linker:
         self, step: Step, name: str, functions: list[Program], device: str | None
     ) -> Callable[[list[Any]], Any]:
         if functions:
-            _check_call(step, functions)
+            check_call(step, [function.plan for function in functions])
             return partial(control.CALLING[step.kind], functions)
         if step.kind == "constant":
             return lambda inputs: [step.constant]
@@ -120,10 +120,9 @@ class Linker:
         return self._runners[call, resources]
 
 
-def _check_call(step: Step, functions: Sequence[Program]) -> None:
+def check_call(step: Step, functions: Sequence[Plan]) -> None:
     given = len(step.inputs) - (step.kind in ("if", "case"))
-    for index, function in enumerate(functions):
-        plan = function.plan
+    for index, plan in enumerate(functions):
         wanted = 1 if (step.kind, index) == ("while", 0) else len(step.outputs)
         if (len(plan.arguments), len(plan.results)) != (given, wanted):
             raise InvalidArgumentError(

@@ -1,0 +1,40 @@
+"""A graph as a function for `jax.jit`. docs/graph-jax.md says what is traced and what refused."""
+
+import reprlib
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+from typing import Any
+
+from cluster.core.errors import FailedPreconditionError, InvalidArgumentError
+from cluster.graph.model import Graph
+
+
+def to_jax(g: Graph, fetches: Sequence[str], feeds: Sequence[str] = ()) -> Callable[..., list[Any]]:
+    """A function from the arrays of `feeds`, in order, to a list of those of `fetches`."""
+    return traced(g, fetches, feeds)
+
+
+def traced(
+    g: Graph, fetches: Sequence[str], feeds: Sequence[str], init: Sequence[str] = ()
+) -> Callable[..., list[Any]]:
+    """The nodes of `init` run first, once, on NumPy."""
+    if find_spec("jax") is None:
+        raise FailedPreconditionError("JAX is not installed: pip install 'podslice[jax]'")
+    from cluster.graph.tracing.function import function_of
+    from cluster.graph.tracing.loading import load
+
+    if not isinstance(g, Graph):
+        raise InvalidArgumentError(
+            f"to_jax takes a Graph, not {reprlib.repr(g)}: get one from graph.load"
+        )
+    return function_of(load(g, _names(fetches, "fetches"), _names(feeds, "feeds"), init))
+
+
+def _names(given: Any, what: str) -> list[str]:
+    is_list = hasattr(given, "__iter__") and not isinstance(given, str | set | frozenset)
+    names = list(given) if is_list else [given]
+    if not all(isinstance(name, str) for name in names):
+        raise InvalidArgumentError(
+            f"give the {what} as a list of names, as in ['x:0'], not {reprlib.repr(given)}"
+        )
+    return names

@@ -1,0 +1,278 @@
+"""Tensor lists, TensorArrays, stacks and optionals during a trace."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from cluster.core.dtypes import VARIANT
+from cluster.core.errors import InvalidArgumentError
+from cluster.eager.call import Call
+from cluster.eager.kernels._elements import PartialShape, is_known, merge_shapes, require_dtype
+from cluster.eager.kernels._indexing import read_int, require_rank
+from cluster.graph.tracing.special import Site
+from cluster.graph.tracing.values import (
+    Buffer,
+    Key,
+    Maybe,
+    Pile,
+    Refused,
+    UntraceableError,
+    blank,
+    check_range,
+    is_traced,
+    known,
+    namespace,
+    require_holdable,
+)
+
+_FLOW = np.zeros((), np.float32)
+
+
+def _shape(value: Any) -> PartialShape:
+    """An element shape is only a hint, so one that is not known says nothing."""
+    return None if is_traced(value) or not value.ndim else tuple(value.tolist())
+
+
+def _reserved(size: Any, dtype: Any, shape: PartialShape) -> Buffer:
+    require_holdable(dtype)
+    if (length := read_int(known(size, "size"), "size")) < 0:
+        raise InvalidArgumentError(f"the size cannot be negative, but is {length}")
+    return Buffer(None, length, dtype, shape)
+
+
+def _stacked(held: Any, hint: PartialShape = None) -> Any:
+    if isinstance(held, Pile) and held.items:
+        if not all(hasattr(each, "ndim") for each in held.items):
+            raise UntraceableError("its list holds values that are not arrays")
+        reduce(merge_shapes, (each.shape for each in held.items), hint)
+        return namespace(*held.items).stack(held.items)
+    shape = merge_shapes(_buffer(held).element_shape, hint)
+    if held.data is not None:
+        return held.data
+    if shape is None or not is_known(shape):
+        raise UntraceableError("no element has a shape yet. Give all of element_shape")
+    return blank((held.length, *shape), held.dtype)
+
+
+def _buffer(held: Any) -> Buffer:
+    if not isinstance(held, Buffer):
+        raise UntraceableError("its list has no fixed length. Reserve one")
+    return held
+
+
+def _length(held: Any) -> Any:
+    return np.array(len(held.items) if isinstance(held, Pile) else _buffer(held).length, np.int32)
+
+
+def _read(site: Site, held: Any, indices: Any, hint: PartialShape = None) -> Any:
+    data = _stacked(held, hint)
+    check_range(indices, 0, len(data), site.where)
+    if not len(data):
+        return blank((*indices.shape, *data.shape[1:]), data.dtype)
+    xp = namespace(data, indices)
+    return xp.asarray(xp.asarray(data)[indices])
+
+
+def _write(site: Site, held: Any, indices: Any, rows: Any, grows: bool, adds: bool = False) -> Any:
+    """`indices` is a scalar with one element, or a vector with one for each row."""
+    require_dtype(_buffer(held).dtype, rows.dtype)
+    if rows.shape[: indices.ndim] != indices.shape:
+        raise InvalidArgumentError(f"{indices.size} indices do not fit the shape {rows.shape}")
+    shape = rows.shape[indices.ndim :]
+    if held.data is not None and held.element_shape != shape:
+        raise UntraceableError(f"its elements have the shapes {held.element_shape} and {shape}")
+    data = _stacked(held, shape)
+    if grows and (more := int(known(indices, "index").max(initial=-1)) + 1 - len(data)) > 0:
+        data = namespace(data).concatenate([data, blank((more, *shape), data.dtype)])
+    check_range(indices, 0, len(data), site.where)
+    if not len(data):
+        return held.holding(data)
+    if namespace(data, indices, rows) is jnp:
+        places = jnp.asarray(data).at[indices]
+        return held.holding(places.add(rows) if adds else places.set(rows))
+    data = data.copy()
+    if adds:
+        np.add.at(data, indices, rows)
+    else:
+        data[indices] = rows
+    return held.holding(data)
+
+
+def _from_tensor(site: Site, tensor: Any, shape: Any) -> Any:
+    require_rank(tensor, "tensor", 1)
+    return Buffer(tensor, len(tensor), tensor.dtype, merge_shapes(_shape(shape), tensor.shape[1:]))
+
+
+def _scatter(site: Site, tensor: Any, indices: Any, shape: Any, size: Any = None) -> Any:
+    grows = size is None or known(size, "num_elements") == -1
+    held = _reserved(np.array(0) if grows else size, tensor.dtype, _shape(shape))
+    return _write(site, held, indices, tensor, grows)
+
+
+def _set_item(site: Site, held: Any, index: Any, item: Any) -> Any:
+    grows = site.call.attrs["resize_if_index_out_of_bounds"]
+    return _write(site, held, index.reshape(()), item, grows)
+
+
+def _joined(data: Any) -> list[Any]:
+    require_rank(data, "the stacked elements", 2)
+    count, rows, *rest = data.shape
+    return [data.reshape(count * rows, *rest), np.full(count, rows, np.int64)]
+
+
+def _push(site: Site, held: Any, item: Any) -> Any:
+    return held if isinstance(held, Refused) else Pile((*_pile(held).items, item))
+
+
+def _pile(held: Any) -> Pile:
+    if isinstance(held, Pile):
+        return held
+    data = _stacked(held)
+    return Pile(tuple(data[at, ...] for at in range(len(data))))
+
+
+def _pop(site: Site, held: Any, *shape: Any) -> list[Any]:
+    if not (items := _pile(held).items):
+        raise InvalidArgumentError("there is nothing to pop")
+    return [Pile(items[:-1]), items[-1]]
+
+
+def _get_value(site: Site, optional: Any) -> list[Any]:
+    if not isinstance(optional, Maybe) or optional.components is None:
+        raise UntraceableError("its optional has no value")
+    return list(optional.components)
+
+
+def _add(site: Site, *lists: Any) -> Any:
+    if len({_buffer(each).length for each in lists}) > 1:
+        raise InvalidArgumentError("cannot add lists of different lengths")
+    written = [each.data for each in lists if each.data is not None]
+    return lists[0].holding(sum(written[1:], written[0])) if written else lists[0]
+
+
+def _element_shape(site: Site, held: Any) -> Any:
+    shape = _buffer(held).element_shape
+    return np.array(-1 if shape is None else shape, site.call.attrs["shape_type"])
+
+
+# A rule gives its one output, or a list of several.
+_VARIANTS: dict[str, Callable[..., Any]] = {
+    "AddN": _add,
+    "EmptyTensorList": lambda site, shape, capacity: Pile(),
+    "OptionalFromValue": lambda site, *components: Maybe(components),
+    "OptionalGetValue": _get_value,
+    "OptionalNone": lambda site: Maybe(None),
+    "TensorListConcat": lambda site, held: _joined(_stacked(held)),
+    "TensorListConcatV2": lambda site, held, shape, leading: _joined(_stacked(held)),
+    "TensorListElementShape": _element_shape,
+    "TensorListFromTensor": _from_tensor,
+    "TensorListGather": lambda site, held, at, shape: _read(site, held, at, _shape(shape)),
+    "TensorListGetItem": lambda site, held, at, shape: _read(
+        site, held, at.reshape(()), _shape(shape)
+    ),
+    "TensorListLength": lambda site, held: _length(held),
+    "TensorListPopBack": _pop,
+    "TensorListPushBack": _push,
+    "TensorListReserve": lambda site, shape, size: _reserved(
+        size, site.call.attrs["element_dtype"], _shape(shape)
+    ),
+    "TensorListScatter": _scatter,
+    "TensorListScatterIntoExistingList": lambda site, held, rows, at: _write(
+        site, held, at, rows, grows=not is_traced(at)
+    ),
+    "TensorListScatterV2": _scatter,
+    "TensorListSetItem": _set_item,
+    "TensorListStack": lambda site, held, shape: _stacked(held, _shape(shape)),
+    "ZerosLike": lambda site, held: replace(_buffer(held), data=None),
+}
+CARRIERS = ("OptionalFromValue", "TensorListPushBack")  # they hold a refused value, unread
+
+
+def takes(call: Call) -> bool:
+    return any(dtype is VARIANT for dtype in (*call.input_dtypes, *call.output_dtypes))
+
+
+def run(site: Site, inputs: list[Any]) -> list[Any]:
+    if site.call.name not in _VARIANTS:
+        raise UntraceableError("it has no form for lists of fixed shape. Use graph.Session")
+    result = _VARIANTS[site.call.name](site, *inputs)
+    return result if isinstance(result, list) else [result]
+
+
+def _new_array(site: Site, size: Any) -> list[Any]:
+    attrs = site.call.attrs
+    empty = _reserved(size, attrs["dtype"], attrs["element_shape"])
+    return [_new(site, Key(object(), empty, attrs["dynamic_size"])), _FLOW]
+
+
+def _new(site: Site, key: Key) -> Key:
+    site.tracer.state.setdefault(key, key.blank)
+    return key
+
+
+def _gradient(site: Site, key: Key, held: Any, flow: Any) -> list[Any]:
+    sources = (*key.sources, site.call.attrs["source"])
+    return [_new(site, Key(key.identity, replace(held, data=None), sources=sources)), _FLOW]
+
+
+def _write_array(site: Site, key: Key, held: Any, indices: Any, rows: Any, flow: Any) -> list[Any]:
+    site.tracer.state[key] = _write(site, held, indices, rows, key.grows, bool(key.sources))
+    return [_FLOW]
+
+
+def _read_array(site: Site, key: Key, held: Any, indices: Any, flow: Any) -> list[Any]:
+    return [_read(site, held, indices, site.call.attrs.get("element_shape"))]
+
+
+def _push_stack(site: Site, key: Key, held: Any, item: Any) -> list[Any]:
+    site.tracer.state[key] = _push(site, held, item)
+    return [item]
+
+
+def _pop_stack(site: Site, key: Key, held: Any) -> list[Any]:
+    site.tracer.state[key], item = _pop(site, held)
+    return [item]
+
+
+_MAKERS: dict[str, Callable[..., list[Any]]] = {
+    "StackV2": lambda site, size: [_new(site, Key(object(), Pile()))],
+    "TensorArrayV3": _new_array,
+}
+_USERS: dict[str, Callable[..., list[Any]]] = {
+    "StackCloseV2": lambda *inputs: [],
+    "StackPopV2": _pop_stack,
+    "StackPushV2": _push_stack,
+    "TensorArrayCloseV3": lambda *inputs: [],
+    "TensorArrayConcatV3": lambda site, key, held, flow: _joined(_stacked(held)),
+    "TensorArrayGatherV3": _read_array,
+    "TensorArrayGradV3": _gradient,
+    "TensorArrayReadV3": _read_array,
+    "TensorArrayScatterV3": _write_array,
+    "TensorArraySizeV3": lambda site, key, held, flow: [_length(held)],
+    "TensorArrayWriteV3": _write_array,
+}
+STATEFUL = {*_MAKERS, *_USERS, "TensorArrayGradWithShape", "TensorArraySplitV3"}
+
+
+def run_stateful(site: Site, inputs: list[Any]) -> list[Any]:
+    """The contents of TensorArrays and stacks lie in the tracer's state, by their handles."""
+    name, state = site.call.name, site.tracer.state
+    key, *rest = inputs
+    if isinstance(key, Refused):
+        raise UntraceableError(str(key.error))
+    if name in _MAKERS:
+        return _MAKERS[name](site, key)
+    if name not in _USERS or key not in state:
+        raise UntraceableError("it has no form for arrays of fixed shape. Use graph.Session")
+    held = state[key]
+    lost = next((each for each in (held, *rest) if isinstance(each, Refused)), None)
+    if lost is None or name == "StackPushV2":
+        return _USERS[name](site, key, held, *rest)
+    if name == "TensorArrayGradV3":
+        raise UntraceableError(str(lost.error))
+    state[key] = lost
+    return [lost] * len(site.call.output_dtypes)

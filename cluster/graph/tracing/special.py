@@ -1,0 +1,151 @@
+"""Ops that trace in more cases than their kernels do, such as a slice at a computed index."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cluster.core.errors import InvalidArgumentError, UnimplementedError
+from cluster.eager.call import Call
+from cluster.eager.kernels._indexing import read_ints, read_shape
+from cluster.eager.kernels.slicing import as_subscript, resolve_strided_slice
+from cluster.graph.tracing.values import check, check_range, is_traced, known
+
+if TYPE_CHECKING:
+    from cluster.graph.tracing.tracer import Tracer
+
+
+class Site(NamedTuple):
+    """One node, as it is being traced."""
+
+    tracer: "Tracer"
+    call: Call
+    where: str
+    refuse: Callable[[str], UnimplementedError]
+
+
+def plain(site: Site, *inputs: Any) -> list[Any]:
+    return site.tracer.kernel(site.call, list(inputs))
+
+
+def _pack(site: Site, *values: Any) -> list[Any]:
+    """Remembers the scalars, so that the known bounds of `x[i, 1:3]` stay known."""
+    [packed] = plain(site, *values)
+    if packed.ndim == 1:
+        site.tracer.packed[id(packed)] = packed, list(values)
+    return [packed]
+
+
+def _scalars(site: Site, vector: Any) -> list[Any]:
+    if vector.ndim != 1:
+        raise InvalidArgumentError(f"a slice's bounds are vectors, not of shape {vector.shape}")
+    return site.tracer.packed.get(id(vector), (None, None))[1] or list(vector)
+
+
+def _slice(site: Site, value: Any, begin: Any, size: Any) -> list[Any]:
+    if not is_traced(begin):
+        return plain(site, value, begin, size)
+    starts, sizes = _scalars(site, begin), []
+    counts = read_ints(known(size, "size"), "size", value.ndim)
+    for start, count, length in zip(starts, counts, value.shape, strict=True):
+        sizes.append(length - int(known(start, "begin")) if count == -1 else count)
+        if not 0 <= sizes[-1] <= length:
+            raise InvalidArgumentError(f"the size {counts} does not fit the shape {value.shape}")
+        check_range(start, 0, length - sizes[-1] + 1, site.where)
+    return [jax.lax.dynamic_slice(value, list(jnp.maximum(begin, 0)), sizes)]
+
+
+def _strided_slice(site: Site, value: Any, begin: Any, end: Any, strides: Any) -> list[Any]:
+    if not any(map(is_traced, (begin, end, strides))):
+        return plain(site, value, begin, end, strides)
+    masks = {name: mask for name, mask in site.call.attrs.items() if name.endswith("_mask")}
+    special = masks["ellipsis_mask"] | masks["new_axis_mask"]
+    shrunk = masks["shrink_axis_mask"] & ~special
+    starts = _scalars(site, begin)
+
+    def bounds(vector: Any, name: str, unread: int) -> list[int]:
+        scalars = enumerate(_scalars(site, vector))
+        return [0 if unread >> at & 1 else int(known(each, name)) for at, each in scalars]
+
+    index = resolve_strided_slice(
+        value.shape,
+        bounds(begin, "begin", special | shrunk | masks["begin_mask"]),
+        bounds(end, "end", special | shrunk | masks["end_mask"]),
+        bounds(strides, "strides", special),
+        **masks,
+    )
+    picks = iter(start for at, start in enumerate(starts) if shrunk >> at & 1)
+    value = jnp.asarray(value)
+    for axis, part in enumerate(part for part in index if part is not None):
+        if isinstance(part, int):
+            pick, length = next(picks), value.shape[axis]
+            check_range(pick, -length, length, site.where)
+            value = jax.lax.dynamic_index_in_dim(value, pick, axis)
+    return [value[as_subscript(index)]]
+
+
+def _strided_slice_grad(site: Site, shape: Any, *rest: Any) -> list[Any]:
+    *bounds, dy = rest
+    if not any(map(is_traced, bounds)):
+        return plain(site, shape, *rest)
+    zeros = jnp.zeros(read_shape(known(shape, "shape"), "shape"), dy.dtype)
+    return list(jax.vjp(lambda x: _strided_slice(site, x, *bounds)[0], zeros)[1](dy))
+
+
+def _gather(site: Site, params: Any, indices: Any, *axis: Any) -> list[Any]:
+    [taken] = plain(site, params, indices, *axis)
+    if taken.size:
+        check_range(indices, 0, params.shape[axis[0].item() if axis else 0], site.where)
+    return [taken]
+
+
+def _resource_gather(site: Site, handle: Any, indices: Any) -> list[Any]:
+    dtype, batch_dims = site.call.attrs["dtype"], site.call.attrs["batch_dims"]
+    [params] = Call("ReadVariableOp", {"dtype": dtype}).run(np, [handle], site.tracer.variables)
+    axis = np.array(batch_dims, np.int32)
+    types = {"Tparams": dtype, "Tindices": indices.dtype, "Taxis": axis.dtype}
+    gather = Call("GatherV2", {**types, "batch_dims": batch_dims})
+    return _gather(site._replace(call=gather), params, indices, axis)
+
+
+def _rearranged(places: slice, site: Site, *inputs: Any) -> list[Any]:
+    """An op that only moves the elements of the inputs at `places`: NumPy says where to."""
+    arguments, data, count = list(inputs), [jnp.zeros(1, site.call.attrs["T"])], 1
+    for at in range(len(inputs))[places]:
+        arguments[at] = np.arange(count, count := count + inputs[at].size).reshape(inputs[at].shape)
+        data.append(inputs[at].ravel())
+    if any(map(is_traced, arguments)):
+        return plain(site, *inputs)
+    moved = Call(site.call.name, {**site.call.attrs, "T": np.dtype(int)}).run(np, arguments)
+    return [jnp.concatenate(data)[each] for each in moved]
+
+
+def _dynamic_stitch(site: Site, *inputs: Any) -> list[Any]:
+    return _rearranged(slice(len(inputs) // 2, None), site, *inputs)
+
+
+def _check_numerics(site: Site, tensor: Any) -> list[Any]:
+    message = site.call.attrs["message"]
+    check(jnp.isfinite(tensor).all(), f"{site.where}: {message} : Tensor had Inf or NaN values")
+    return [tensor]
+
+
+RULES: dict[str, Callable[..., list[Any]]] = {
+    "CheckNumerics": _check_numerics,
+    "DynamicPartition": partial(_rearranged, slice(1)),
+    "DynamicStitch": _dynamic_stitch,
+    "Gather": _gather,
+    "GatherV2": _gather,
+    "MatrixDiag": partial(_rearranged, slice(1)),
+    "Pack": _pack,
+    "PreventGradient": lambda site, value: [jax.lax.stop_gradient(value)],
+    "ResourceGather": _resource_gather,
+    "Roll": partial(_rearranged, slice(1)),
+    "Slice": _slice,
+    "StopGradient": lambda site, value: [jax.lax.stop_gradient(value)],
+    "StridedSlice": _strided_slice,
+    "StridedSliceGrad": _strided_slice_grad,
+}

@@ -1,0 +1,119 @@
+"""What a tensor is during a trace: a NumPy array if its value is known, else one of JAX's."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+from jax.experimental import checkify
+
+from cluster.core.dtypes import DType, Shape, name_of
+from cluster.core.errors import InvalidArgumentError, UnimplementedError
+from cluster.eager.kernels._elements import PartialShape
+from cluster.graph.tracing.loading import is_numeric
+
+
+class UntraceableError(Exception):
+    """A reason, to which the tracer adds the node's name."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Refused:
+    """A value that could not be traced. That is an error only once a result depends on it."""
+
+    error: UnimplementedError
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Pile:
+    """A stack, or a list that grows by pushes. XLA's control flow cannot change it."""
+
+    items: tuple[Any, ...] = ()
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """The elements of a list or TensorArray, stacked. `data` is None before the first write."""
+
+    data: Any
+    length: int = field(metadata={"static": True})
+    dtype: Any = field(metadata={"static": True})
+    element_shape: PartialShape = field(metadata={"static": True})
+
+    def holding(self, data: Any) -> "Buffer":
+        return replace(self, data=data, length=data.shape[0], element_shape=data.shape[1:])
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Maybe:
+    """An optional. A conditional passes its inner values to its gradient in these."""
+
+    components: tuple[Any, ...] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Key:
+    """The handle of a stack or TensorArray; with `sources`, of one of its gradients."""
+
+    identity: object
+    blank: Any = field(compare=False)
+    grows: bool = False
+    sources: tuple[str, ...] = ()
+
+
+State: TypeAlias = dict[Key, Any]
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, jax.Array)
+
+
+def namespace(*values: Any) -> Any:
+    return jax.numpy if any(map(is_traced, values)) else np
+
+
+def required(value: Any) -> Any:
+    if isinstance(value, Refused):
+        raise value.error
+    return value
+
+
+def known(value: Any, name: str) -> Any:
+    if is_traced(value):
+        raise UntraceableError(f"its input {name!r} depends on the data, but must be a constant")
+    return value
+
+
+def narrowing(dtype: DType) -> str | None:
+    """Why JAX cannot hold this dtype now."""
+    if not is_numeric(dtype):
+        return f"JAX has no arrays of {name_of(dtype)}"
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        return f"JAX would narrow its {name_of(dtype)}. Set JAX_ENABLE_X64=1, or use jax.enable_x64"
+    return None
+
+
+def require_holdable(dtype: DType) -> None:
+    if reason := narrowing(dtype):
+        raise UntraceableError(reason)
+
+
+def blank(shape: Shape, dtype: Any) -> Any:
+    """Zeros that take no memory."""
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+def check(condition: Any, message: str) -> None:
+    """Does nothing, unless the caller has wrapped the function in `checkify`."""
+    text = message.replace("{", "{{").replace("}", "}}")
+    checkify.debug_check(jax.numpy.asarray(condition), text)
+
+
+def check_range(indices: Any, start: int, stop: int, where: str) -> None:
+    fits, problem = ((indices >= start) & (indices < stop)).all(), f"not in [{start}, {stop})"
+    if is_traced(fits):
+        check(fits, f"{where}: an index is {problem}")
+    elif not fits:
+        raise InvalidArgumentError(f"an index is {problem}")
