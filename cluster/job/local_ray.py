@@ -112,10 +112,10 @@ class LocalRay:
         """The variables with which another process joins this Ray."""
         return {**_SETTINGS, "RAY_AUTH_TOKEN": self.token, "RAY_ADDRESS": self.address}
 
-    def add_node(self, **node: Any) -> str:
-        """Start one more node on this machine, and return its id."""
+    def add_node(self, *, env: Mapping[str, str] | None = None, **node: Any) -> str:
+        """Start one more node on this machine, with these extra variables, and return its id."""
         self._wait_for_head()
-        self._send(add=node)
+        self._send(add=node, env=dict(env or {}))
         return str(self._receive()["node"])
 
     def kill_node(self, node: str) -> None:
@@ -179,7 +179,9 @@ def _serve(channel: socket.socket, folder: Path) -> None:
         if "kill" in request:
             nodes.pop(request["kill"]).kill_all_processes(check_alive=False, wait=True)
         else:
-            node = _start_node(folder, next(iter(nodes.values()), None), request["add"])
+            # Ray works out a node's accelerators in the process that starts it.
+            with _environment(request.get("env", {})):
+                node = _start_node(folder, next(iter(nodes.values()), None), request["add"])
             nodes[node.node_id] = node
             reply = {"node": node.node_id, "address": node.address, "job_server": node.webui_url}
         channel.sendall(json.dumps(reply).encode() + b"\n")
@@ -298,6 +300,13 @@ def draining_nodes() -> set[str]:
     from ray._private.state import state
 
     return set(state.get_draining_nodes())
+
+
+def free_resources() -> dict[str, Mapping[str, float]]:
+    """What is free on each node, by its id. It may be a moment old."""
+    from ray._private.state import available_resources_per_node
+
+    return dict(available_resources_per_node())
 
 
 def head_address_file() -> Path:
