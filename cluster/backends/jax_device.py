@@ -100,7 +100,7 @@ class JaxMeshDevice(MeshDevice):
 
     def _run_on_host(self, op: Op, why: str) -> list[Tensor]:
         site = Site(self, op, self._operands(op))
-        if op.name != "Identity" and site.inputs:
+        if site.inputs:
             largest = max(site.inputs, key=lambda shards: np.prod(shards.shape))
             self.note_gather(op.name, f"{why} and runs on the host", largest)
         return [self.hold(self._as_wanted(each)) for each in self._run_gathered(site)]
@@ -115,13 +115,14 @@ class JaxMeshDevice(MeshDevice):
 def _static_or_reason(call: Call) -> tuple[bool, ...] | str | None:
     """Which inputs are static, or why XLA cannot run the op, or None if NumPy's device is right.
 
-    That device makes only this host's blocks of a random tensor, and does not shard resources.
+    That device makes only this host's blocks of a random tensor, lays strings out anew, and
+    leaves resources on the CPU.
     """
     types = (*call.input_dtypes, *call.output_dtypes)
     if call.name in STATELESS or any(isinstance(each, Opaque) for each in types):
         return None
     if STRING in types:
-        return "works on strings"
+        return None if call.name == "Identity" else "works on strings"
     row = call.row
     if row.kernel is None or row.host_only or "resource_manager" in keywords_of(row.kernel):
         return "has no kernel for XLA"

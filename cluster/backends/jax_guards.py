@@ -2,6 +2,7 @@
 
 XLA clamps or drops an index that is out of range, and gives a number for an integer over zero.
 So the op's program also looks for such a value, and the device raises if there is one.
+A maximum across devices also drops NaNs, which are put back here.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
+
+from cluster.eager.call import Call
 
 Attrs: TypeAlias = Mapping[str, Any]
 
@@ -72,4 +75,16 @@ _ROWS: dict[str, Callable[[Sequence[Any], Attrs], Guard | None]] = {
     "Div FloorDiv FloorMod Mod TruncateDiv TruncateMod": _divisor,
     "Pow": _exponent,
 }
+_EXTREMES = {"Max": 1, "UnsortedSegmentMax": 1, "Min": -1, "UnsortedSegmentMin": -1}
 GUARDS = {name: guard for names, guard in _ROWS.items() for name in names.split()}
+
+
+def keeping_nans(call: Call, inputs: Sequence[Any]) -> list[Any]:
+    """The op's outputs. An extreme is taken twice, the second time of where the NaNs are."""
+    outputs = call.run(jnp, inputs)
+    sign = _EXTREMES.get(call.name)
+    if sign is None or not jnp.issubdtype(inputs[0].dtype, jnp.floating):
+        return outputs
+    x, *rest = inputs
+    [marks] = call.run(jnp, [jnp.where(jnp.isnan(x), sign, 0).astype(x.dtype), *rest])
+    return [jnp.where(marks == sign, np.nan, outputs[0])]

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from cluster.backends.jax_guards import GUARDS
+from cluster.backends.jax_guards import GUARDS, keeping_nans
 from cluster.backends.jax_shards import JaxShards, Placement
 from cluster.core.dtypes import Array, Shape
 from cluster.core.errors import InvalidArgumentError
@@ -48,7 +47,7 @@ def compile_op(
         nonlocal complaint
         rest = iter(traced)
         inputs = [each if fixed else next(rest) for each, fixed in pairs]
-        outputs = call.run(jnp, inputs)
+        outputs = keeping_nans(call, inputs)
         if call.name in GUARDS and (guard := GUARDS[call.name](inputs, call.attrs)):
             complaint = f"{call.describe(inputs)}: {guard.message}"
             outputs.append(guard.verdict())
@@ -56,7 +55,7 @@ def compile_op(
 
     op.__name__ = call.name
     specs = [
-        jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=placement.named(_sharding(each)))
+        jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=placement.named(_sharding(each)))  # type: ignore[no-untyped-call]
         for each, fixed in pairs
         if not fixed
     ]

@@ -30,7 +30,7 @@ class Placement:
         self.devices: dict[int, Any] = {at: jax_mesh.devices.flat[at] for at in positions}
 
     def named(self, sharding: Sharding) -> NamedSharding:
-        return NamedSharding(self.jax_mesh, PartitionSpec(*sharding))
+        return NamedSharding(self.jax_mesh, PartitionSpec(*sharding))  # type: ignore[no-untyped-call]
 
     def wrap(self, layout: Layout, array: jax.Array) -> JaxShards:
         return JaxShards(layout, array.shape, array.dtype, _Blocks(self, layout, array), array)
