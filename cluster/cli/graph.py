@@ -154,14 +154,21 @@ def run(
     fallback: Annotated[
         str | None, typer.Option(metavar="tf", help="Let TensorFlow run ops that have no kernel.")
     ] = None,
+    backend: Annotated[
+        str, typer.Option(metavar="numpy|jax", help="With jax, compile the graph with XLA.")
+    ] = "numpy",
     tags: Tags = None,
     json: Json = False,
 ) -> None:
     """Run a signature, or fetch tensors by name."""
-    from cluster.cli import graph_arrays
+    from cluster.cli import graph_arrays, graph_jax
     from cluster.eager.context import Context
-    from cluster.graph.session import Session
+    from cluster.graph.session import Session, signature_names
 
+    if backend not in ("numpy", "jax"):
+        raise InvalidArgumentError(f"there is no backend {backend!r}: give numpy or jax")
+    if backend == "jax" and fallback is not None:
+        raise InvalidArgumentError("XLA cannot call TensorFlow: give --fallback or --backend jax")
     if signature is not None and fetches:
         raise InvalidArgumentError("give --signature or --fetch, not both")
     g = _load(path, tags)
@@ -174,19 +181,25 @@ def run(
         outputs = sorted(g.signatures[signature].outputs)
     graph_arrays.check_output(output, outputs)
     arrays = graph_arrays.read_inputs(feeds or [], inputs)
-    with closing(Context(fallback=fallback)) as context, closing(Session(g, context)) as session:
-        for node in init or ():
-            session.run([node], {})
-        if signature is None:
-            # On the command line a bare name means its value, if the node has one.
-            names = graph_arrays.as_tensor_names(g, [*outputs, *arrays])
-            fed = {names[name]: array for name, array in arrays.items()}
-            if len(fed) < len(arrays):
-                raise InvalidArgumentError("a tensor is fed twice, as NODE and as NODE:0")
-            values = session.run([names[name] for name in outputs], fed)
-            results = dict(zip(outputs, values, strict=True))
-        else:
-            results = session.call(signature, arrays)
+    if signature is None:
+        # On the command line a bare name means its value, if the node has one.
+        names = graph_arrays.as_tensor_names(g, [*outputs, *arrays])
+        fed = {names[name]: array for name, array in arrays.items()}
+        if len(fed) < len(arrays):
+            raise InvalidArgumentError("a tensor is fed twice, as NODE and as NODE:0")
+    else:
+        names, fed = signature_names(g.signatures, signature, arrays)
+    wanted = [names[name] for name in outputs]
+    if backend == "jax":
+        results = dict(zip(outputs, graph_jax.run(g, wanted, fed, init or ()), strict=True))
+    else:
+        with closing(Context(fallback=fallback)) as context, Session(g, context) as session:
+            for node in init or ():
+                session.run([node], {})
+            if signature is None:
+                results = dict(zip(outputs, session.run(wanted, fed), strict=True))
+            else:
+                results = session.call(signature, arrays)
     found = graph_arrays.as_arrays(results)
     if output is not None:
         graph_arrays.write_outputs(output, found)

@@ -141,3 +141,12 @@ def test_mistakes(line, status, reason):
     Path("pickle.npy").write_bytes(pickle.dumps(X))
     Path("cut.npz").write_bytes(Path("in.npz").read_bytes()[:100])
     assert reason in command(line, status)
+
+
+def test_run_on_jax():
+    command("run model -i in.npz --backend jax -o y.npy")
+    np.testing.assert_array_equal(np.load("y.npy"), -X, strict=True)
+    command("run g.pb --init set --fetch v --backend jax -o v.npy")
+    np.testing.assert_array_equal(np.load("v.npy"), X, strict=True)
+    assert "cannot trace node 'set'" in command("run g.pb --fetch set --backend jax", 1)
+    assert "numpy or jax" in command("run model --backend tpu", 2)

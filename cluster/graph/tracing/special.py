@@ -102,6 +102,16 @@ def _gather(site: Site, params: Any, indices: Any, *axis: Any) -> list[Any]:
     return [taken]
 
 
+def _indexed(site: Site, *inputs: Any) -> list[Any]:
+    """An op whose indices each name several axes."""
+    [result] = plain(site, *inputs)
+    indices, indexed = (inputs[0], result) if site.call.name == "ScatterNd" else inputs[1::-1]
+    if site.call.attrs["bad_indices_policy"] != "IGNORE":
+        for axis in range(indices.shape[-1]):
+            check_range(indices[..., axis], 0, indexed.shape[axis], site.where)
+    return [result]
+
+
 def _resource_gather(site: Site, handle: Any, indices: Any) -> list[Any]:
     dtype, batch_dims = site.call.attrs["dtype"], site.call.attrs["batch_dims"]
     [params] = Call("ReadVariableOp", {"dtype": dtype}).run(np, [handle], site.tracer.variables)
@@ -138,14 +148,17 @@ RULES: dict[str, Callable[..., list[Any]]] = {
     "DynamicPartition": partial(_rearranged, slice(1)),
     "DynamicStitch": _dynamic_stitch,
     "Gather": _gather,
+    "GatherNd": _indexed,
     "GatherV2": _gather,
     "MatrixDiag": partial(_rearranged, slice(1)),
     "Pack": _pack,
-    "PreventGradient": lambda site, value: [jax.lax.stop_gradient(value)],
     "ResourceGather": _resource_gather,
     "Roll": partial(_rearranged, slice(1)),
+    "ScatterNd": _indexed,
     "Slice": _slice,
     "StopGradient": lambda site, value: [jax.lax.stop_gradient(value)],
     "StridedSlice": _strided_slice,
     "StridedSliceGrad": _strided_slice_grad,
+    "TensorScatterAdd": _indexed,
+    "TensorScatterUpdate": _indexed,
 }
