@@ -1,5 +1,6 @@
 """Random nests of V1 conds and loops, built and run by TensorFlow, then run by podslice."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -68,6 +69,11 @@ class Builder:
         return self.pick([lambda: a, lambda: a - b])()
 
 
+class StatelessBuilder(Builder):
+    def counted(self, value):
+        return value + self.v1.cast(self.counter, self.v1.float64)
+
+
 @pytest.fixture(scope="module")
 def v1():
     from tensorflow.compat import v1
@@ -117,3 +123,20 @@ def test_podslice_agrees_with_tensorflow(case, form):
         for got, want in zip(session.run(fetches, feeds), expected, strict=True):
             if want is not None:
                 np.testing.assert_allclose(got, want, rtol=1e-10, atol=1e-12, strict=True)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_jax_agrees_with_tensorflow(seed, v1, tmp_path):
+    rng = np.random.default_rng(seed)
+    with v1.Graph().as_default() as built, v1.Session() as session:
+        builder = StatelessBuilder(v1, rng)
+        inputs = [v1.placeholder(v1.float64, [3], name) for name in "xy"]
+        v1.identity(builder.pick([builder.cond, builder.loop])(inputs, 2), "out")
+        session.run(v1.global_variables_initializer())
+        feeds = rng.standard_normal((4, 2, 3))
+        expected = [session.run("out:0", {"x:0": x, "y:0": y}) for x, y in feeds]
+    (tmp_path / "graph.pb").write_bytes(built.as_graph_def().SerializeToString())
+    function = jax.jit(graph.to_jax(graph.load(tmp_path / "graph.pb"), ["out:0"], ["x:0", "y:0"]))
+    with jax.enable_x64():
+        got = [function(x, y)[0] for x, y in feeds]
+    np.testing.assert_allclose(got, expected, rtol=1e-10, atol=1e-12, strict=True)

@@ -21,14 +21,17 @@ from cluster.graph.tracing.values import (
     Pile,
     Refused,
     UntraceableError,
+    agree,
     blank,
     check_range,
+    is_array,
     is_traced,
     known,
     namespace,
     require_holdable,
 )
 
+MAX_CONDITIONAL_PUSHES = 256  # each costs as much as all those before it
 _FLOW = np.zeros((), np.float32)
 
 
@@ -46,6 +49,7 @@ def _reserved(size: Any, dtype: Any, shape: PartialShape) -> Buffer:
 
 def _stacked(held: Any, hint: PartialShape = None) -> Any:
     if isinstance(held, Pile) and held.items:
+        known(held.count, "length")
         if not all(hasattr(each, "ndim") for each in held.items):
             raise UntraceableError("its list holds values that are not arrays")
         reduce(merge_shapes, (each.shape for each in held.items), hint)
@@ -65,7 +69,7 @@ def _buffer(held: Any) -> Buffer:
 
 
 def _length(held: Any) -> Any:
-    return np.array(len(held.items) if isinstance(held, Pile) else _buffer(held).length, np.int32)
+    return held.count if isinstance(held, Pile) else np.array(_buffer(held).length, np.int32)
 
 
 def _read(site: Site, held: Any, indices: Any, hint: PartialShape = None) -> Any:
@@ -125,20 +129,44 @@ def _joined(data: Any) -> list[Any]:
 
 
 def _push(site: Site, held: Any, item: Any) -> Any:
-    return held if isinstance(held, Refused) else Pile((*_pile(held).items, item))
+    if isinstance(held, Refused):
+        return held
+    pile = _pile(held)
+    if not is_traced(pile.count):
+        return Pile.of(*pile.items, item)
+    items = pile.items
+    if not _are_alike(*items, item):
+        items = tuple(jnp.where(pile.count == at, item, old) for at, old in enumerate(items))
+    return Pile((*items, item), pile.count + 1)
+
+
+def _are_alike(*items: Any) -> bool:
+    """Whether the items of a pile whose count is traced are one known value, as shapes are."""
+    if len(items) > MAX_CONDITIONAL_PUSHES:
+        raise UntraceableError(f"branches push over {MAX_CONDITIONAL_PUSHES} values on its stack")
+    if agree(items):
+        return True
+    if not all(map(is_array, items)) or len({each.shape for each in items}) > 1:
+        raise UntraceableError("branches push values of different shapes on its stack")
+    require_holdable(items[0].dtype)
+    return False
 
 
 def _pile(held: Any) -> Pile:
     if isinstance(held, Pile):
         return held
     data = _stacked(held)
-    return Pile(tuple(data[at, ...] for at in range(len(data))))
+    return Pile.of(*(data[at, ...] for at in range(len(data))))
 
 
 def _pop(site: Site, held: Any, *shape: Any) -> list[Any]:
-    if not (items := _pile(held).items):
+    pile = _pile(held)
+    if not (items := pile.items):
         raise InvalidArgumentError("there is nothing to pop")
-    return [Pile(items[:-1]), items[-1]]
+    if not is_traced(pile.count):
+        return [Pile.of(*items[:-1]), items[-1]]
+    top = pile.count - 1
+    return [Pile(items, top), items[0] if _are_alike(*items) else jnp.stack(items)[top]]
 
 
 def _get_value(site: Site, optional: Any) -> list[Any]:
@@ -162,7 +190,7 @@ def _element_shape(site: Site, held: Any) -> Any:
 # A rule gives its one output, or a list of several.
 _VARIANTS: dict[str, Callable[..., Any]] = {
     "AddN": _add,
-    "EmptyTensorList": lambda site, shape, capacity: Pile(),
+    "EmptyTensorList": lambda site, shape, capacity: Pile.of(),
     "OptionalFromValue": lambda site, *components: Maybe(components),
     "OptionalGetValue": _get_value,
     "OptionalNone": lambda site: Maybe(None),
@@ -239,7 +267,7 @@ def _pop_stack(site: Site, key: Key, held: Any) -> list[Any]:
 
 
 _MAKERS: dict[str, Callable[..., list[Any]]] = {
-    "StackV2": lambda site, size: [_new(site, Key(object(), Pile()))],
+    "StackV2": lambda site, size: [_new(site, Key(object(), Pile.of()))],
     "TensorArrayV3": _new_array,
 }
 _USERS: dict[str, Callable[..., list[Any]]] = {

@@ -15,10 +15,11 @@ from cluster.graph.ir import Body, Node, Port
 from cluster.graph.model import Graph
 from cluster.graph.running.feeds import Feed, find_feed, find_node, find_tensor
 from cluster.graph.running.functions import Callee, is_write
-from cluster.graph.running.plan import Plan, Step
+from cluster.graph.running.plan import Plan, Planner, Step
 from cluster.graph.running.refs import VARIABLES
 from cluster.graph.session import Session
 from cluster.graph.upgrading import upgrade
+from cluster.graph.upgrading.regions import FILLER
 
 _V1_FLOW = {"Switch", "Merge", "Enter", "Exit", "NextIteration", "LoopCond"}
 _DECLARATIONS = (*VARIABLES, "VarHandleOp")
@@ -31,6 +32,10 @@ _READERS = (
     "VarIsInitializedOp",
     "VariableShape",
 )
+
+
+class Filler(np.ndarray):
+    """What an upgraded branch gives in place of a dead tensor. Nothing reads it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +64,7 @@ def load(g: Graph, fetches: Sequence[str], fed: Sequence[str], init: Sequence[st
         plan = planner.plan(ports, tensors, runs)
         reached = dict(planner.functions)
         _refuse_early(plan, reached)
+        _mark_fillers(planner)
         for port in (*ports, *tensors):
             node = module.main.nodes[port.node]
             if not is_numeric(dtype := module.outputs(node)[port.output].dtype):
@@ -113,6 +119,15 @@ def _refuse_early(main: Plan, functions: dict[Callee, Plan]) -> None:
             if step.kind == "call" and step.callees[0] not in seen:
                 seen.add(step.callees[0])
                 plans.append(functions[step.callees[0]])
+
+
+def _mark_fillers(planner: Planner) -> None:
+    for callee, plan in planner.functions.items():
+        nodes = (node for node in plan.body.nodes.values() if node.op == "Const")
+        fillers = {id(planner.constant(callee, node)) for node in nodes if node.get(FILLER)}
+        for slot, value in plan.constants.items():
+            if id(value) in fillers:
+                plan.constants[slot] = value.view(Filler)
 
 
 def _initialize(session: Session, main: Body, needed: Iterable[Node]) -> None:

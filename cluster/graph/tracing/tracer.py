@@ -40,6 +40,7 @@ class Tracer:
         self.iterations = iterations
         self.state: State = {}
         self.packed: dict[int, tuple[Any, list[Any]]] = {}  # by id: a vector, and its scalars
+        self.selectors: list[Any] = []  # kept alive, so that their ids stay their own
         self._is_certain = True
 
     @contextmanager

@@ -1,5 +1,6 @@
 """What a tensor is during a trace: a NumPy array if its value is known, else one of JAX's."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -24,11 +25,20 @@ class Refused:
     error: UnimplementedError
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
 class Pile:
-    """A stack, or a list that grows by pushes. XLA's control flow cannot change it."""
+    """A stack, or a list that grows by pushes. XLA's loops cannot change it.
 
-    items: tuple[Any, ...] = ()
+    After a push in a branch, `count` is traced, and `items` has room for the most it can be.
+    """
+
+    items: tuple[Any, ...]
+    count: Any
+
+    @classmethod
+    def of(cls, *items: Any) -> "Pile":
+        return cls(items, np.array(len(items), np.int32))
 
 
 @jax.tree_util.register_dataclass
@@ -51,6 +61,15 @@ class Maybe:
     """An optional. A conditional passes its inner values to its gradient in these."""
 
     components: tuple[Any, ...] | None
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Either:
+    """An optional for each branch, where they differ in shape. `selector` is the predicate's id."""
+
+    options: tuple[Any, ...]
+    selector: int = field(metadata={"static": True})
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,3 +136,24 @@ def check_range(indices: Any, start: int, stop: int, where: str) -> None:
         check(fits, f"{where}: an index is {problem}")
     elif not fits:
         raise InvalidArgumentError(f"an index is {problem}")
+
+
+def is_array(value: Any) -> bool:
+    return is_traced(value) or isinstance(value, np.ndarray)
+
+
+def agree(leaves: Sequence[Any]) -> bool:
+    def same(a: Any, b: Any) -> bool:
+        if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and a is not b:
+            content = np.ndarray.tolist if a.dtype == object else np.ndarray.tobytes
+            return (a.shape, a.dtype) == (b.shape, b.dtype) and content(a) == content(b)
+        return a is b or (type(a) is type(b) is Key and a == b)
+
+    return all(same(leaves[0], each) for each in leaves[1:])
+
+
+def is_true(value: Any) -> Any:
+    """TensorFlow's rule: a scalar that is not zero or empty, or any other tensor with elements."""
+    if required(value).ndim:
+        return bool(value.size)
+    return value.astype(bool) if is_traced(value) else bool(value.item())

@@ -79,6 +79,9 @@ class Fork:
         node.set("else_branch", otherwise)
 
 
+FILLER = "_filler"  # the note by which to_jax knows that any shape will do
+
+
 def filler(shop: Workshop, body: Body, dtype: DType) -> Port:
     """A stand-in for a dead tensor, which nothing will read."""
     if dtype is VARIANT:
@@ -88,7 +91,9 @@ def filler(shop: Workshop, body: Body, dtype: DType) -> Port:
         node.set("shared_name", f"{node.name}@{body.name}")
         return Port(node.name)
     assert isinstance(dtype, np.dtype)
-    return shop.constant(body, "unused", np.full((), b"" if dtype == STRING else 0, dtype))
+    port = shop.constant(body, "unused", np.full((), b"" if dtype == STRING else 0, dtype))
+    body.nodes[port.node].set(FILLER, True)
+    return port
 
 
 def fail(shop: Workshop, body: Body, name: str) -> None:
