@@ -10,7 +10,7 @@ import numpy as np
 from cluster.backends.jax_agreement import Agreement
 from cluster.backends.jax_programs import Program, compile_op
 from cluster.backends.jax_shards import JaxShards, Placement, require_even
-from cluster.core.dtypes import STRING, Opaque, Shape
+from cluster.core.dtypes import STRING, Opaque, Shape, name_of
 from cluster.core.errors import InvalidArgumentError
 from cluster.eager import Op, Tensor
 from cluster.eager.call import Call
@@ -26,6 +26,8 @@ from cluster.spmd.shards import Shards
 from cluster.spmd.site import Site
 
 _MAX_PROGRAMS = 2048
+# XLA's programs want these packed, and arrays that come from the host are not.
+_PACKED = {"int2", "uint2", "int4", "uint4", "float4_e2m1fn"}
 
 
 class JaxMeshDevice(MeshDevice):
@@ -100,7 +102,7 @@ class JaxMeshDevice(MeshDevice):
 
     def _run_on_host(self, op: Op, why: str) -> list[Tensor]:
         site = Site(self, op, self._operands(op))
-        if site.inputs:
+        if any(map(self.holds, op.inputs)):
             largest = max(site.inputs, key=lambda shards: np.prod(shards.shape))
             self.note_gather(op.name, f"{why} and runs on the host", largest)
         return [self.hold(self._as_wanted(each)) for each in self._run_gathered(site)]
@@ -123,6 +125,8 @@ def _static_or_reason(call: Call) -> tuple[bool, ...] | str | None:
         return None
     if STRING in types:
         return None if call.name == "Identity" else "works on strings"
+    if any(name_of(each) in _PACKED for each in types):
+        return "works on less than a byte"
     row = call.row
     if row.kernel is None or row.host_only or "resource_manager" in keywords_of(row.kernel):
         return "has no kernel for XLA"

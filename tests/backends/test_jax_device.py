@@ -1,5 +1,6 @@
 """`cluster.ops` under `backend: jax`, on two hosts, against the NumPy backend."""
 
+import json
 import logging
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 from cluster import errors, ops, start
 from cluster.config import load_config
 from cluster.eager.nan_check import NanCheck
+from cluster.eager.trace import Trace
 
 QUICKSTART = Path(__file__).parents[2] / "configs" / "quickstart.yaml"
 SMALL = ["slice=null", "hosts=2", "devices_per_host=2", "args.steps=3", "args.layers=1"]
@@ -28,6 +30,7 @@ VALUES = {
     "float64": lambda put: ops.sum(put(X.astype(float) / 3, BOTH) * (1 + 1e-11), axis=0),
     "int64": lambda put: ops.sum(put(IDS.astype(np.int64) << 40, ROWS)),
     "bfloat16": lambda put: ops.sum(put(np.full(1200, 1, ml_dtypes.bfloat16), ROWS)),
+    "int4": lambda put: put(put(IDS.astype(ml_dtypes.int4), ROWS), ("model",)),
     "bool": lambda put: ops.any(put(X > 1, BOTH), axis=0),
     "argmax-ties": lambda put: ops.argmax(put(X.round(), BOTH), axis=0),
     "max-nan-first": lambda put: ops.max(put(with_nan(0), BOTH), axis=0),
@@ -80,7 +83,7 @@ def results(worker):
     return wholes
 
 
-def behaviour(worker):
+def behaviour(worker, folder):
     import jax
 
     put, device = worker.distribute, worker.context.find_custom_device("MESH:0")
@@ -111,6 +114,12 @@ def behaviour(worker):
     logging.getLogger("podslice").removeHandler(handler)
     assert ["Sin has a handler" in line for line in said] == [True] * (worker.index == 0)
 
+    trace = Trace(folder / "trace.json")
+    worker.context.register_custom_device(device.name.replace("MESH", "TRACE"), trace)
+    ops.square(x)
+    event = json.loads(Path(trace.path).read_text())[-1]
+    assert event["args"]["outputs"] == [f"float32[8, 12] sharded {BOTH}"]
+
     worker.context.register_custom_device(device.name.replace("MESH", "NAN"), NanCheck())
     with pytest.raises(errors.InvalidArgumentError, match="Log gave a NaN"):
         ops.log(x)
@@ -137,6 +146,6 @@ def test_programs_give_the_same_numbers_on_both_backends(podslice_job, tmp_path)
             np.testing.assert_allclose(
                 host[name].astype(float), array.astype(float), close, close, err_msg=name
             )
-    job.run(behaviour)
+    job.run(behaviour, tmp_path)
     with pytest.raises(errors.Error, match=r"(?s)Prod\(.*Sum\(|Sum\(.*Prod\("):
         job.run(disagree)

@@ -49,6 +49,12 @@ def test_a_relayout_fills_every_new_block_exactly_once(data):
         np.testing.assert_array_equal(filled, wanted)
 
 
+def test_an_even_automatic_layout_passes_over_dimensions_that_do_not_divide():
+    shapes = {"emb": (50257, 768), "both": (6, 8), "odd": (7,)}
+    chosen = choose.by_rules(Mesh({"x": 2, "y": 4}), "auto", shapes, even=True)
+    assert [at.sharding for at in chosen.values()] == [(None, "y"), ("x", "y"), (None,)]
+
+
 def test_first_matching_rule_wins_and_brackets_are_literal():
     mesh = Mesh({"x": 2, "y": 4})
     rules = {"h[0].*": ("x",), "*.w": (None, "y"), "emb": "auto", "typo*": ()}
