@@ -111,7 +111,7 @@ def _reserve_hosts(
 
 
 def _ask(need: dict[str, float], hosts: int, held: ExitStack) -> PlacementGroup:
-    group = placement_group([need] * hosts, strategy="SPREAD")
+    group: PlacementGroup = placement_group([need] * hosts, strategy="SPREAD")
     held.callback(remove_placement_group, group)
     return group
 

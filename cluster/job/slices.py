@@ -5,7 +5,6 @@ slice that has lost a host, or, for a one-host job, one host of a larger slice. 
 chosen here, from the nodes' labels, and Ray is told its name.
 """
 
-import itertools
 import math
 import os
 import time
@@ -29,8 +28,8 @@ _NAME, _WORKER = "ray.io/tpu-slice-name", "ray.io/tpu-worker-id"
 _SHAPE, _POD_TYPE, _NODE = "ray.io/tpu-topology", "ray.io/tpu-pod-type", "ray.io/node-id"
 _RAY_NAMES = {"v5e": "v5litepod"}
 _ONE_CORE = ("v5e", "v6e")  # a pod type counts cores, and the other generations have two per chip
-_ATTEMPT_SECONDS = 2.0
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = 1.0
+_MOST_POLLS = 60
 _MOST_KINDS_SHOWN = 6
 
 Node = Mapping[str, Any]  # as `ray.nodes` describes it
@@ -133,31 +132,39 @@ def reserve_slice(
     While there is none, `lacking` hears why and whether more nodes are needed. It ends the wait
     by raising.
     """
-    wanted = Wanted.of(config)
+    wanted, attempts = Wanted.of(config), 0
+    asked_for: dict[str, str] | None = None
+
+    def is_granted(group: PlacementGroup) -> bool:
+        # Each attempt waits longer, or a slow Ray would never get to place a large slice.
+        for _ in range(min(2**attempts, _MOST_POLLS)):
+            if group.wait(_POLL_SECONDS):
+                return True
+            busy = f"{wanted.head} or the job's `resources` are not free there"
+            lacking(f"{shortage(wanted, slices)}, but {busy}", False)
+        return False
+
     with ExitStack() as demand:
-        asked_for: dict[str, str] | None = None
-        for attempt in itertools.count():
+        while True:
             draining = local_ray.draining_nodes()
             staying = [node for node in ray.nodes() if node["NodeID"] not in draining]
             slices = survey(staying, local_ray.free_resources())
             fitting = [each for each in slices if each.fits(wanted)]
-            lack = shortage(wanted, slices)
             if idle := [each for each in fitting if each.is_idle]:
                 demand.close()
-                asked_for = None
+                chosen, attempts, asked_for = idle[attempts % len(idle)], attempts + 1, None
                 with ExitStack() as held:
-                    if reserved := _take(idle[attempt % len(idle)], wanted, config, held):
+                    if reserved := _take(chosen, wanted, config, held, is_granted):
                         cleanup.enter_context(held.pop_all())
                         return reserved
-                lack += f", but {wanted.head} or the job's `resources` are not free there"
-            lacking(lack, not fitting)
-            if not idle and (selector := _shunning(wanted, slices)) != asked_for:
+                continue
+            lacking(shortage(wanted, slices), not fitting)
+            if (selector := _shunning(wanted, slices)) != asked_for:
                 # A pending claim is what makes an autoscaler add a slice.
                 demand.close()
                 _claim(wanted, selector, demand)
                 asked_for = selector
             time.sleep(_POLL_SECONDS)
-    raise AssertionError("the count has no end")
 
 
 def _shunning(wanted: Wanted, slices: Sequence[Slice]) -> dict[str, str]:
@@ -168,19 +175,23 @@ def _shunning(wanted: Wanted, slices: Sequence[Slice]) -> dict[str, str]:
 
 
 def _claim(wanted: Wanted, selector: dict[str, str], held: ExitStack) -> PlacementGroup:
-    head = placement_group([{wanted.head: 1}], bundle_label_selector=[selector])
+    head: PlacementGroup = placement_group([{wanted.head: 1}], bundle_label_selector=[selector])
     held.callback(remove_placement_group, head)
     return head
 
 
 def _take(
-    chosen: Slice, wanted: Wanted, config: JobConfig, held: ExitStack
+    chosen: Slice,
+    wanted: Wanted,
+    config: JobConfig,
+    held: ExitStack,
+    is_granted: Callable[[PlacementGroup], bool],
 ) -> tpu.SlicePlacementGroup | None:
     """None if something else got there first."""
     first = chosen.nodes[0]
     selector = {_NAME: chosen.label(_NAME)} if wanted.hosts > 1 else {_NODE: first["NodeID"]}
     has_head = wanted.head in first["Resources"]  # a lone host without a name has none
-    if has_head and not _claim(wanted, selector, held).wait(_ATTEMPT_SECONDS):
+    if has_head and not is_granted(_claim(wanted, selector, held)):
         return None
     try:
         reserved: tpu.SlicePlacementGroup = tpu.slice_placement_group(
@@ -193,7 +204,7 @@ def _take(
         raise InvalidArgumentError(f"Ray cannot reserve slice {config.slice}: {error}") from None
     held.callback(reserved.shutdown)
     group = reserved.placement_group
-    return reserved if group is not None and group.wait(_ATTEMPT_SECONDS) else None
+    return reserved if group is not None and is_granted(group) else None
 
 
 def environment(nodes: Sequence[Node]) -> list[dict[str, str]]:
