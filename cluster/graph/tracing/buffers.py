@@ -271,10 +271,10 @@ _MAKERS: dict[str, Callable[..., list[Any]]] = {
     "TensorArrayV3": _new_array,
 }
 _USERS: dict[str, Callable[..., list[Any]]] = {
-    "StackCloseV2": lambda *inputs: [],
+    "StackCloseV2": lambda site, key, held: [],
     "StackPopV2": _pop_stack,
     "StackPushV2": _push_stack,
-    "TensorArrayCloseV3": lambda *inputs: [],
+    "TensorArrayCloseV3": lambda site, key, held: [],
     "TensorArrayConcatV3": lambda site, key, held, flow: _joined(_stacked(held)),
     "TensorArrayGatherV3": _read_array,
     "TensorArrayGradV3": _gradient,

@@ -67,7 +67,7 @@ def _choose(
     functions = [partial(b.give, [each[at] for each in varying]) for at, b in enumerate(branches)]
     chosen = iter(jax.lax.switch(index.astype(np.int32), functions))
     results = [
-        tree.unflatten([each[0] if agree(each) else next(chosen) for each in leaves])
+        jax.tree.unflatten(tree, [each[0] if agree(each) else next(chosen) for each in leaves])
         for tree, leaves in merged
     ]
     count = len(plans[0].results)

@@ -50,7 +50,8 @@ def _argument(feed: Feed, value: Any) -> Any:
         return feed.take(value)
     if value.dtype != feed.dtype:
         # A Python scalar takes the tensor's dtype, but jit has hidden whether an integer fits.
-        fits = value.dtype.kind in "if" and jax.numpy.issubdtype(feed.dtype, np.inexact)
+        wanted: Any = feed.dtype
+        fits = value.dtype.kind in "if" and jax.numpy.issubdtype(wanted, np.inexact)
         fits |= value.dtype.kind == "i" and feed.dtype == np.int32
         if not (fits and value.weak_type):
             raise InvalidArgumentError(

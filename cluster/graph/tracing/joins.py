@@ -49,7 +49,7 @@ def filled(value: Any, others: Sequence[Any]) -> Any:
     """An unwritten buffer takes its shape from one that has content."""
     for other in others:
         if type(value) is type(other) is Buffer and value.data is None and other.data is not None:
-            return value.holding(blank((value.length, *other.element_shape), value.dtype))
+            return value.holding(blank((value.length, *other.data.shape[1:]), value.dtype))
     return value
 
 
@@ -62,15 +62,15 @@ def reconciled(values: Sequence[Any], selector: int, refuse: Refuse) -> Sequence
     model = next((each for each in values if not _is_unread(each)), values[0])
     values = [_stand_in(model) if _is_unread(each) else filled(each, values) for each in values]
     if all(type(each) is Pile for each in values):
-        room = _stand_in(max((each.items for each in values), key=len))
-        values = [Pile((*each.items, *room[len(each.items) :]), each.count) for each in values]
+        longest: tuple[Any, ...] = max(values, key=lambda pile: len(pile.items)).items
+        room = _stand_in(longest)
+        piles: Sequence[Pile] = values
+        values = [Pile(each.items + room[len(each.items) :], each.count) for each in piles]
     lost = mismatch(values, refuse, "its branches give")
     if lost and all(type(each) in (Maybe, Either) for each in values):
-        spare = _stand_in(values)
-        return [
-            Either((*spare[:at], each, *spare[at + 1 :]), selector)
-            for at, each in enumerate(values)
-        ]
+        spare = tuple(_stand_in(list(values)))
+        options = [(*spare[:at], values[at], *spare[at + 1 :]) for at in range(len(spare))]
+        return [Either(each, selector) for each in options]
     return [lost] if lost else values
 
 

@@ -126,7 +126,9 @@ class Tracer:
         for dtype in call.output_dtypes:
             require_holdable(dtype)
         with jax.numpy_dtype_promotion("standard"):
-            return special.RULES.get(call.name, special.plain)(site, *inputs)
+            if call.name in special.RULES:
+                return special.RULES[call.name](site, *inputs)
+            return self.kernel(call, inputs)
 
     def kernel(self, call: Call, inputs: list[Any]) -> list[Any]:
         call.require_kernel()

@@ -145,7 +145,7 @@ def is_array(value: Any) -> bool:
 def agree(leaves: Sequence[Any]) -> bool:
     def same(a: Any, b: Any) -> bool:
         if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and a is not b:
-            content = np.ndarray.tolist if a.dtype == object else np.ndarray.tobytes
+            content: Any = np.ndarray.tolist if a.dtype == object else np.ndarray.tobytes
             return (a.shape, a.dtype) == (b.shape, b.dtype) and content(a) == content(b)
         return a is b or (type(a) is type(b) is Key and a == b)
 
