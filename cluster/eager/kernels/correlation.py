@@ -25,6 +25,8 @@ def correlate(xp: Namespace, x: Array, filters: Array, window: Window) -> Any:
     shape = (x.shape[0], *window.output, outputs)
     if _is_depthwise(filters.shape, groups):
         return _correlate_depthwise(xp, x, filters[:, :, 0], window)
+    if xp is not np and x.size and filters.size and 0 not in shape and x.dtype == np.float32:
+        return _correlate_on_xla(x, filters, window, groups)
     patches = window.patches(xp, window.pad(xp, x))
     weights = _by_group(filters, groups)
     if xp is not np:
@@ -34,6 +36,22 @@ def correlate(xp: Namespace, x: Array, filters: Array, window: Window) -> Any:
         rows = _rows(np, patches[block], window, groups)
         np.matmul(rows, weights, out=_by_group(result[block], groups))
     return result
+
+
+def _correlate_on_xla(x: Any, filters: Any, window: Window, groups: int) -> Any:
+    """XLA's own convolution: patches would give it a slice to compile for each tap."""
+    from jax import lax
+
+    space = "DHW"[-len(window.size) :]
+    return lax.conv_general_dilated(
+        x,
+        filters,
+        window.strides,
+        window.pads,
+        rhs_dilation=window.dilations,
+        dimension_numbers=(f"N{space}C", f"{space}IO", f"N{space}C"),
+        feature_group_count=groups,
+    )[(slice(None), *map(slice, window.output))]
 
 
 def input_gradient(xp: Namespace, shape: Shape, filters: Array, grad: Array, window: Window) -> Any:
