@@ -1,5 +1,6 @@
 """Whole image models, built by Keras with random weights and exported as SavedModels."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -31,3 +32,8 @@ def test_a_keras_model_matches_tensorflow(name, tmp_path):
     for form in (loaded, graph.optimize(graph.upgrade(loaded))):
         [got] = graph.Session(form).call("serving_default", {input_name: images}).values()
         np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-4)
+
+    serving = loaded.signatures["serving_default"]
+    [output] = serving.outputs.values()
+    [got] = jax.jit(graph.to_jax(loaded, [output.name], [serving.inputs[input_name].name]))(images)
+    np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-4, strict=True)
