@@ -5,7 +5,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,7 @@ from cluster.runtime.paths import Paths
 log = logging.getLogger("podslice")
 _NOTICE_SECONDS = 20.0
 _VERDICT_SECONDS = 60.0
+_PEERS_SECONDS = 2.0  # for the other hosts to fail in the same way
 _Worker: Any = ray.remote(concurrency_groups=worker.GROUPS)(worker.WorkerActor)  # type: ignore[call-overload]
 _System: Any = ray.remote(concurrency_groups=system.GROUPS)(system.SystemActor)  # type: ignore[call-overload]
 _Keeper: Any = ray.remote(keeper.KeeperActor)
@@ -168,6 +169,9 @@ class Generation:
                 try:
                     ray.get(ready)
                 except RayError as error:
+                    for _, other in as_finished(waiting, _PEERS_SECONDS):
+                        with suppress(RayError):  # Ray would print each error that goes unread
+                            ray.get(other)
                     if isinstance(error, RayTaskError) and isinstance(error.cause, Error):
                         raise type(error.cause)(f"on host {host}, {error.cause}") from None
                     raise UnavailableError(f"host {host} could not start: {error}") from None

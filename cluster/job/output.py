@@ -16,7 +16,7 @@ log = logging.getLogger("podslice")
 _POLL_SECONDS = 5.0
 _READ_SECONDS = 20.0
 _LONGEST_LINE = 1 << 20  # a longer one is shown in pieces
-_RAYS_MARKS = (b":actor_name:", b":task_name:", b":job_id:")
+_LIBRARY_NOISE = (b":actor_name:", b":task_name:", b":job_id:", b"[Gloo] Rank ")
 
 
 class Relay:
@@ -130,7 +130,7 @@ class Relay:
         prefix = f"[host {host}] " if len(self._workers) > 1 else ""
         for line in lines:
             text, is_record, record = line.partition(output.RECORD_MARK)
-            if (text or not is_record) and not text.startswith(_RAYS_MARKS):
+            if (text or not is_record) and not text.startswith(_LIBRARY_NOISE):
                 _print(prefix + text.decode(errors="replace"), file)
             if is_record:
                 level, _, message = record.decode(errors="replace").partition(" ")

@@ -68,6 +68,8 @@ class Collectives:
                 parts.append((move, part))
         if not plan.is_local:
             goal = f" to {new.layout.sharding}" if any(new.layout.sharding) else ""
+            if new != cuts_of(new.layout, shards.shape):  # hosts must ask for the same window
+                goal += f", part {hash(new.ranges) & 0xFFFFFF:06x}"
             sends = {peer: [cut(move) for move in moves] for peer, moves in plan.sends.items()}
             signature = f"{name}({shards}{goal})"
             for peer, arrays in self.link.exchange(signature, sends, plan.receives).items():

@@ -70,8 +70,9 @@ def test_each_collective_on_uneven_arrays(thread_job):
         lambda worker: worker.broadcast(0, root=worker.index),
         lambda worker: worker.broadcast(0, root=1 - worker.index),
         lambda worker: [ops.sum, ops.max][worker.index](worker.distribute(np.ones(4), ("x",))),
+        lambda worker: worker.distribute(np.arange(4), ("x",))[worker.index],
     ],
-    ids=["op", "shape", "both-send", "both-wait", "mesh-op"],
+    ids=["op", "shape", "both-send", "both-wait", "mesh-op", "index"],
 )
 def test_calls_that_differ_in_any_way_are_refused(thread_job, call):
     with pytest.raises(errors.FailedPreconditionError, match=r"(?s)host 0 called.*host 1 called"):
