@@ -50,7 +50,7 @@ class JaxState:
         if keyed and not keyed[0][0]:
             return None
         items = [(jax.tree_util.keystr(path, simple=True), item) for path, item in keyed]
-        return items, form.unflatten
+        return items, partial(jax.tree.unflatten, form)
 
     @staticmethod
     def owns(leaf: Any) -> bool:
@@ -141,13 +141,13 @@ class JaxState:
             return None
         sharding: Sharding | None = leaf.sharding
         if sharding is None:
-            return NamedSharding(self.jax_mesh, PartitionSpec())
+            return self._sharding_of(self._whole(()))
         if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh):
             return NamedSharding(self.jax_mesh, sharding.spec)
         return sharding
 
     def _check_reach(self, sharding: Sharding) -> None:
-        used = sharding.device_set
+        used: set[Any] = sharding.device_set
         if len(self._hosts) == 1 or used == self._positions.keys():
             return
         if not sharding.is_fully_replicated or {d.process_index for d in used} != self._hosts:
@@ -199,7 +199,7 @@ class _Copies(Mapping[Block, Array]):
 
 
 def _is_key(leaf: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key))
+    return bool(jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key))
 
 
 def _check_even(sharding: Sharding, shape: Shape) -> None:

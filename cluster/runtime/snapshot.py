@@ -60,12 +60,12 @@ class Snapshot:
 
     @classmethod
     def of(cls, state: Any, device: MeshDevice, jax: "JaxState | None" = None) -> "Snapshot":
-        tensors, plain = {}, {}
+        tensors, plain, has_tensors = {}, {}, False
         # In the same order on every host, since JAX may have to move a leaf between them.
         for name, leaf in sorted(named_leaves(state, jax).items()):
             value = leaf.value if isinstance(leaf, Variable) else leaf
             if device.holds(value):
-                tensors[name] = device.shards_of(value)
+                tensors[name], has_tensors = device.shards_of(value), True
                 continue
             with naming("save", name):
                 if jax and jax.owns(value):
@@ -82,6 +82,8 @@ class Snapshot:
         if jax:
             for shards in tensors.values():
                 jax.settle(shards)
+            if has_tensors:  # the hosts compare the ops that XLA has run, lest wrong sums be kept
+                device.link.exchange("save()", {}, ())
         return cls(tensors, plain)
 
     def specs(self) -> list[TensorSpec]:

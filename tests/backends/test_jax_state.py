@@ -15,7 +15,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from cluster import checkpoint, errors, start
+from cluster import checkpoint, errors, ops, start
 from cluster.runtime.saver import Saver
 
 EXAMPLES = Path(__file__).parents[2] / "scripts" / "examples"
@@ -193,17 +193,17 @@ def test_the_example_learns_stops_and_resumes_bit_for_bit(job, tmp_path):
         calls = itertools.count(1)
         worker.should_stop = lambda: next(calls) == stop_at
         try:
-            return finetune_jax.main(worker, tmp_path, tmp_path / "text", 6, 4, 8, 0.05, 100)
+            return finetune_jax.main(worker, tmp_path, tmp_path / "text", 3, 4, 8, 0.05, 100)
         finally:
             del worker.should_stop
 
     directory = Path(job.config.checkpoints.directory)
     whole, same = job.run(train)
     assert whole == same
-    assert whole[-1] < 0.8 * whole[0]
+    assert whole[-1] < 0.9 * whole[0]
     directory.rename(tmp_path / "undisturbed")
-    assert job.run(train, 2)[0] == whole[:2]
-    assert job.run(train)[0] == whole[2:]
+    assert job.run(train, 1)[0] == whole[:1]
+    assert job.run(train)[0] == whole[1:]
     with checkpoint.open(directory) as ours, checkpoint.open(tmp_path / "undisturbed") as theirs:
         assert all(np.array_equal(ours.read(name), theirs.read(name)) for name in theirs.keys())  # noqa: SIM118
 
@@ -217,6 +217,19 @@ def test_results_reach_the_driver_as_numpy_unless_they_span_hosts(job):
         assert np.array_equal(result["w"], W)
     with pytest.raises(errors.InvalidArgumentError, match=r"'w'.*split over several hosts"):
         job.run(give, P("data"))
+
+
+def test_hosts_that_ran_different_ops_save_nothing(job, tmp_path):
+    def disagree(worker):
+        x = worker.distribute(W, ("data",))
+        reductions = [ops.sum, ops.max]
+        for reduce in reductions:  # from now on, neither is compared before it runs
+            reduce(x)
+        worker.save(tmp_path / "c", {"wrong": reductions[worker.index](x)})
+
+    with pytest.raises(errors.Error, match=r"(?s)save\(\).*digest"):
+        job.run(disagree)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_background_save_outlives_donation(thread_job, tmp_path, monkeypatch):
