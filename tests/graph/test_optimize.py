@@ -195,6 +195,13 @@ def test_known_sizes_beside_an_unknown_batch_fold():
     assert ops(checked(b.graph(b.Mul(*sizes, T=I32)), {"x:0": X})) == "Mul Shape StridedSlice"
 
 
+def test_pooling_over_channels_changes_their_number():
+    b = Builder((1, 2, 2, 4))
+    pooled = b.MaxPool(b.x, ksize=[1, 1, 1, 2], strides=[1, 1, 1, 2], padding="VALID")
+    g = checked(b.graph(b.Shape(pooled)), feeds := {"x:0": np.ones((1, 2, 2, 4), F32)})
+    assert graph.Session(g).run(["out:0"], feeds)[0].tolist() == [1, 2, 2, 2]
+
+
 def test_reads_of_a_ref_variable_stay_in_their_places():
     b = Builder()
     v = b.VariableV2(shape=encode_shape((2, 3)), dtype=F32)

@@ -230,6 +230,11 @@ def _depthwise(node: Node, x: Known, filters: Known) -> Shape:
     return _windowed(node, x, filters.dims[:2], channels)
 
 
+def _pool(node: Node, x: Known) -> Shape:
+    _require(node.get("ksize")[3] == 1)  # MaxPool can also pool over channels
+    return _windowed(node, x, node.get("ksize")[1:3], x.dims[3])
+
+
 def _rows(names: Iterable[str], rule: Rule) -> dict[str, Rule]:
     return dict.fromkeys(names, rule)
 
@@ -252,10 +257,7 @@ RULES: dict[str, Rule] = {
         ),
         lambda node, shape, *_: _given(shape),
     ),
-    **_rows(
-        ops("AvgPool MaxPool"),
-        lambda node, x: _windowed(node, x, node.get("ksize")[1:3], x.dims[3]),
-    ),
+    **_rows(ops("AvgPool MaxPool"), _pool),
     "BroadcastTo": lambda node, x, shape: _given(shape),
     "ConcatV2": _concat,
     "Conv2D": lambda node, x, filters: _windowed(node, x, filters.dims[:2], filters.dims[3]),
