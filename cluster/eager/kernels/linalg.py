@@ -30,6 +30,7 @@ def _product(xp: Namespace, a: Array, b: Array) -> Any:
     dtype, a, b = a.dtype, _widened(xp, a), _widened(xp, b)
     if inner == 1:  # NumPy's matmul is slow at outer products
         product = a * b
+        product += 0  # a sum starts from 0.0, so it is never -0.0
     elif a.ndim > 2 and a.ndim >= b.ndim and math.prod(b.shape[:-2]) == 1:
         rows = a.reshape(math.prod(a.shape[:-1]), inner)  # one GEMM for the whole stack
         product = xp.matmul(rows, b.reshape(b.shape[-2:])).reshape(*a.shape[:-1], b.shape[-1])

@@ -232,6 +232,23 @@ def test_cast_rounds_bit_for_bit(truncate):
         )
 
 
+@pytest.mark.parametrize("target", ["int4", "uint4"])
+def test_cast_to_four_bits_keeps_the_low_bits(target):
+    for source in [*INTS, "int4", "uint4"]:
+        x = np.int64([0, 7, -9, 2**24 + 1, -(2**24) - 5, 2**40 + 3]).astype(source)
+        [actual] = CONTEXT.execute("Cast", [x], {"DstT": target})
+        assert actual.numpy().tolist() == tf.raw_ops.Cast(x=x, DstT=target).numpy().tolist()
+
+
+@pytest.mark.parametrize("target", ["float8_e4m3fn", "float8_e5m2"])
+def test_cast_from_float64_to_float8_rounds_once(target):
+    near_ties = np.arange(-40, 41)[:, None] / 16 + [-(2.0**-40), 0, 2.0**-40]
+    x = np.append(near_ties, [1e-300, 1e300, -np.inf, np.nan])
+    expected = tf.raw_ops.Cast(x=x, DstT=target).numpy()
+    [actual] = CONTEXT.execute("Cast", [x], {"DstT": target})
+    np.testing.assert_array_equal(actual.numpy().astype(float), expected.astype(float))
+
+
 def test_selection_and_clipping(check):
     text = np.array([[b"a", b"b\0"], [b"", b"a"]], object)
     for x in (sample("float16", 2, 2), sample("bfloat16", 2, 2), text):

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from cluster import Context
 from cluster.eager.kernels.linalg import parse_einsum
 
 
@@ -37,6 +38,15 @@ def test_batch_matmul(check_op, op):
         return factors(draw, broadcastable(draw), [product_type(draw)] * 2, ["adj_x", "adj_y"])
 
     check_op(op, call, traced=[0, 1])
+
+
+@pytest.mark.parametrize("op", ["MatMul", "BatchMatMulV2"])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.complex64])
+@pytest.mark.parametrize("inner", [1, 2])
+def test_a_sum_of_negative_zeros_is_positive(op, dtype, inner):
+    a, b = np.full((3, inner), -1, dtype), np.zeros((inner, 3), dtype)
+    [product] = Context().execute(op, [a, b], {})
+    assert product.numpy().tobytes() == np.zeros((3, 3), dtype).tobytes()
 
 
 def test_batch_matmul_v3(check_op):
