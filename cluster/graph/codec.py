@@ -31,7 +31,7 @@ def parse_port(text: str) -> Port:
 
 def decode(graph_def: GraphDef) -> Module:
     """The module shares nothing with `graph_def`. Only what cannot be represented is refused."""
-    shell = _copy(graph_def)
+    shell = copy_of(graph_def)
     module = Module(Body(), {}, shell)
     protos, functions = list(shell.node), list(shell.library.function)
     # Removing them detaches them, so nothing is copied twice.
@@ -56,7 +56,7 @@ def decode(graph_def: GraphDef) -> Module:
 
 
 def encode(module: Module) -> GraphDef:
-    graph_def = _copy(module.proto)
+    graph_def = copy_of(module.proto)
     for node in module.main.nodes.values():
         _write(node, graph_def.node.add(), lambda port: str(port) if port.output else port.node)
     for body in module.functions.values():
@@ -64,7 +64,7 @@ def encode(module: Module) -> GraphDef:
     return graph_def
 
 
-def _copy(message: M) -> M:
+def copy_of(message: M) -> M:
     copy = type(message)()
     copy.CopyFrom(message)
     return copy

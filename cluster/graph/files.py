@@ -13,7 +13,7 @@ from cluster.core import errors
 from cluster.core.protos.graph_pb2 import GraphDef
 from cluster.core.protos.saved_model_pb2 import MetaGraphDef, SavedModel
 from cluster.graph import folders, meta, text
-from cluster.graph.codec import decode
+from cluster.graph.codec import copy_of, decode
 from cluster.graph.model import Graph
 from cluster.graph.verify import verify
 
@@ -129,11 +129,12 @@ def _load_saved_model(path: str, tags: set[str] | None) -> Graph:
         )
     position = offered.index(tags)
     graph_def = _take_graph(model.meta_graphs[position], path)
-    meta_graph = _compacted(model.meta_graphs[position])
+    # The copies do not keep the memory of the whole file alive.
+    meta_graph = copy_of(model.meta_graphs[position])
     model.meta_graphs[position].Clear()
     prefix = os.path.join(directory, folders.VARIABLES)
     checkpoint = prefix if storage_for(path).is_file(index_file(prefix)) else None
-    return Graph(graph_def, meta_graph, directory, checkpoint, _compacted(model), position)
+    return Graph(graph_def, meta_graph, directory, checkpoint, copy_of(model), position)
 
 
 def _take_graph(meta_graph: MetaGraphDef, path: str) -> GraphDef:
@@ -142,13 +143,6 @@ def _take_graph(meta_graph: MetaGraphDef, path: str) -> GraphDef:
     graph_def = meta_graph.graph_def
     meta_graph.ClearField("graph_def")
     return graph_def
-
-
-def _compacted(message: M) -> M:
-    """A copy, which does not keep the memory of the whole file alive."""
-    copy = type(message)()
-    copy.CopyFrom(message)
-    return copy
 
 
 def _read(path: str, kind: type[M]) -> M:
@@ -170,7 +164,7 @@ def _read(path: str, kind: type[M]) -> M:
 
 
 def _as_meta_graph(g: Graph) -> MetaGraphDef:
-    meta_graph = _compacted(g._meta)
+    meta_graph = copy_of(g._meta)
     meta_graph.graph_def.CopyFrom(g.graph_def)
     return meta_graph
 
@@ -180,7 +174,7 @@ def _as_saved_model(g: Graph) -> SavedModel:
         model = SavedModel(saved_model_schema_version=1, meta_graphs=[_as_meta_graph(g)])
         model.meta_graphs[0].meta_info_def.tags[:] = g.tags or ["serve"]
     else:
-        model = _compacted(g._container)
+        model = copy_of(g._container)
         model.meta_graphs[g._position].CopyFrom(_as_meta_graph(g))
     return model
 

@@ -12,6 +12,7 @@ from google.protobuf.message import EncodeError, Message
 
 from cluster.core.errors import DataLossError, ResourceExhaustedError
 from cluster.core.protos import saved_model_pb2
+from cluster.graph.codec import copy_of
 
 MAX_NESTING = 100  # of messages; protobuf's own limit for binary files
 _NOT_ASCII = re.compile(rb"[\x80-\xff]")
@@ -43,8 +44,7 @@ def to_binary(content: bytes, kind: type[Message], path: str) -> bytes:
 
 
 def to_text(message: Message, path: str) -> bytes:
-    known = type(message)()
-    known.CopyFrom(message)
+    known = copy_of(message)
     known.DiscardUnknownFields()
     if known.ByteSize() != message.ByteSize():
         warnings.warn(

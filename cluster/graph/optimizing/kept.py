@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 
 from cluster.core.errors import InvalidArgumentError, NotFoundError
 from cluster.core.protos.saved_model_pb2 import MetaGraphDef, TensorInfo, VariableDef
-from cluster.graph.codec import parse_port
+from cluster.graph.codec import copy_of, parse_port
 from cluster.graph.ir import Module
 from cluster.graph.meta import OP_SIGNATURES, assets, init_ops, node_of, tensor_names
 from cluster.graph.model import Graph
@@ -59,8 +59,7 @@ def what_to_keep(g: Graph, module: Module, keep: Iterable[str] | None) -> Kept:
 def with_kept_signatures(g: Graph, kept: Kept) -> Graph:
     if g.meta_graph is None or kept.signatures == set(g.meta_graph.signature_def):
         return g
-    meta = MetaGraphDef()
-    meta.CopyFrom(g.meta_graph)
+    meta = copy_of(g.meta_graph)
     for key in set(meta.signature_def) - kept.signatures:
         del meta.signature_def[key]
     return replace(g, meta_graph=meta)

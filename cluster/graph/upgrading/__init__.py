@@ -5,7 +5,7 @@ from dataclasses import replace
 from google.protobuf.message import DecodeError
 
 from cluster.core.protos.saved_model_pb2 import MetaGraphDef, VariableDef
-from cluster.graph.codec import decode, encode
+from cluster.graph.codec import copy_of, decode, encode
 from cluster.graph.ir import Body
 from cluster.graph.meta import node_of
 from cluster.graph.model import Graph
@@ -52,8 +52,7 @@ def _pointed_at(g: Graph) -> set[str]:
     """The nodes that must keep their names. Collections also list nodes inside flow, for show."""
     if g.meta_graph is None:
         return set()
-    meta = MetaGraphDef()
-    meta.CopyFrom(g.meta_graph)
+    meta = copy_of(g.meta_graph)
     for key in set(meta.collection_def) - set(_RUN_COLLECTIONS):
         del meta.collection_def[key]
     return {node_of(name) for name in replace(g, meta_graph=meta).essential_names()}
@@ -75,8 +74,7 @@ def _tidy(body: Body) -> None:
 
 def _with_resources(original: MetaGraphDef, handles: dict[str, str]) -> MetaGraphDef:
     """Collections describe the converted variables as resources."""
-    meta = MetaGraphDef()
-    meta.CopyFrom(original)
+    meta = copy_of(original)
     for collection in meta.collection_def.values():
         if collection.HasField("bytes_list"):
             items = collection.bytes_list.value
