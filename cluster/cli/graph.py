@@ -46,6 +46,8 @@ def show(
     from cluster.cli.graph_dot import picture
     from cluster.graph.codec import decode
     from cluster.graph.running import missing_kernels
+    from cluster.graph.running.feeds import find_feed
+    from cluster.graph.running.pruning import PLACEHOLDERS
 
     if dot and json:
         raise InvalidArgumentError("--dot and --json are two forms of output: give one")
@@ -71,11 +73,9 @@ def show(
             for name, each in g.signatures.items()
         },
         "placeholders": {
-            node.name: _typed(
-                node.proto.attr["dtype"].type, _placeholder_shape(g, node.get("shape"))
-            )
+            node.name: _typed(node.proto.attr["dtype"].type, find_feed(module, node.name).shape)
             for node in module.main.nodes.values()
-            if node.op in ("Placeholder", "PlaceholderV2", "PlaceholderWithDefault")
+            if node.op in (*PLACEHOLDERS, "PlaceholderWithDefault")
         },
         "ends": [name for name in module.main.nodes if name not in used],
         "missing_kernels": {op: list(missing[op]) for op in sorted(missing)},
@@ -163,6 +163,7 @@ def run(
     """Run a signature, or fetch tensors by name."""
     from cluster.cli import graph_arrays, graph_jax
     from cluster.eager.context import Context
+    from cluster.graph.running.pruning import PLACEHOLDERS
     from cluster.graph.session import Session, signature_names
 
     if backend not in ("numpy", "jax"):
@@ -173,7 +174,7 @@ def run(
         raise InvalidArgumentError("give --signature or --fetch, not both")
     g = _load(path, tags)
     if fetches:
-        inputs = [node.name for node in g.graph_def.node if node.op == "Placeholder"]
+        inputs = [node.name for node in g.graph_def.node if node.op in PLACEHOLDERS]
         outputs = list(dict.fromkeys(fetches))
     else:
         signature = _signature(g, signature)
@@ -247,11 +248,6 @@ def _signature_tensors(g: "Graph") -> list[str]:
 
     infos = [info for each in g.signatures.values() for info in each.outputs.values()]
     return [name for info in infos for name in tensor_names(info)]
-
-
-def _placeholder_shape(g: "Graph", shape: tuple[int, ...] | None) -> tuple[int, ...] | None:
-    """Old graphs spell an unknown shape as a scalar's."""
-    return None if shape == () and g.graph_def.versions.producer <= 21 else shape
 
 
 def _nodes(g: "Graph") -> list[Any]:

@@ -67,6 +67,15 @@ def test_show():
     assert "placeholder  flip  bool     any shape" in command("show g.pb")
 
 
+@pytest.mark.parametrize(("op", "shape"), [("Placeholder", None), ("PlaceholderV2", [])])
+def test_an_old_scalar_placeholder_is_shown_and_fed_as_a_session_takes_it(op, shape):
+    node = Node.new("x", op, dtype=F32, shape=encode_shape(()))
+    graph.save(graph.Graph(encode(Module(Body({"x": node}), {}, GraphDef()))), "old.pb")
+    assert command("show old.pb --json")["placeholders"]["x"]["shape"] == shape
+    np.save("two.npy", np.float32(2))
+    assert command("run old.pb -i two.npy --fetch x --json")["outputs"]["x"]["value"] == 2
+
+
 def test_dot_escapes_names():
     picture = command("show g.pb --dot")
     assert r'n0_10 [label="odd\"\\x1b\nBesselJ0", color=red];' in picture
