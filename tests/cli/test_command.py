@@ -11,13 +11,13 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
-def test_version_and_help_import_neither_ray_nor_pydantic(podslice):
+def test_version_and_help_import_nothing_heavy(podslice):
     assert podslice("--version").stdout == f"podslice {version('podslice')}\n"
     result = podslice("--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert all(f"  {command} " in result.stdout for command in ("new", "run", "submit", "topology"))
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "typer" in imported
-    assert not imported & {"ray", "pydantic"}
+    assert not imported & {"ray", "pydantic", "numpy", "rich"}
 
 
 @pytest.mark.parametrize("command", ["run", "submit"])
