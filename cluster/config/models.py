@@ -24,7 +24,7 @@ from cluster.core.topology import Topology, parse_slice
 
 _SIZE_KEYS = ("slice", "hosts", "devices_per_host")
 _DEFAULT_CPU_STEPS = 100
-_MAX_THREADS = 1024
+_MAX_CPUS, _MAX_THREADS = 4096, 1024  # as in `Context`
 _CODE: TypeAdapter[str] = TypeAdapter(values.Code)
 
 
@@ -41,7 +41,7 @@ class CheckpointsConfig(Section):
 class ContextConfig(Section):
     """The arguments of each host's `Context`."""
 
-    cpus: values.Positive = 1
+    cpus: Annotated[values.Positive, Field(le=_MAX_CPUS)] = 1
     placement: Literal["silent", "warn", "explicit", "silent_for_int32"] = "silent"
     asynchronous: values.Switch = False
     intra_op_threads: Annotated[values.Count, Field(le=_MAX_THREADS)] = 0

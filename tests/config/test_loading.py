@@ -153,6 +153,7 @@ BOMB = "args:\n  a0: &a0 {x: 1}\n" + "".join(
     [
         ("name: a\nhots: 2", 2, "did you mean 'hosts'"),
         ("context:\n  cpu: 2", 2, "did you mean 'cpus'"),
+        ("context:\n  cpus: 4097", 2, "at most 4,096"),
         ("keep: 2", 1, "belongs under checkpoints"),
         ("steps: 2", 1, "args.steps"),
         ("args.steps: 2", 1, "write args: {steps"),
