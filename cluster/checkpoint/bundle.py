@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import TypeAlias
 
 from google.protobuf.message import DecodeError
 
@@ -23,6 +24,8 @@ from cluster.core.protos.versions_pb2 import VersionDef
 NATIVE_BIG_ENDIAN = sys.byteorder == "big"
 _VERSION = 1
 _MAX_SHARDS = 1_000_000
+
+Entries: TypeAlias = dict[bytes, bytes]
 
 
 def encode_index(entries: Mapping[bytes, bytes], shard_count: int, big_endian: bool) -> bytes:
@@ -49,16 +52,20 @@ def decode_header(encoded: bytes | None, path: str) -> BundleHeaderProto:
 
 
 class Index:
-    """A bundle's index. Every block is checked at once; an entry is parsed when asked for."""
+    """A bundle's index. Every block is checked at once; an entry is parsed when asked for.
 
-    def __init__(self, prefix: str) -> None:
+    Given an `excerpt` of it, the file is not read.
+    """
+
+    def __init__(self, prefix: str, excerpt: Entries | None = None) -> None:
         self.prefix = prefix
         self.path = index_file(prefix)
-        self.entries = table.LoadedTable(self.path).entries
-        header = decode_header(self.entries.pop(b"", None), self.path)
+        self.entries = excerpt or table.LoadedTable(self.path).entries
+        self.header = self.entries.pop(b"", b"")
+        header = decode_header(self.header, self.path)
         self.shard_count = header.num_shards
         self.big_endian = header.endianness == BundleHeaderProto.BIG
-        self.way_to: Callable[[str], str] = str  # the path by which a data file is reached
+        self.way_to: Callable[[int, str], str] = lambda _, file: file  # from a shard and its file
         self._files: dict[int, tuple[str, int]] = {}
         self._listings: dict[bytes, Listing] = {}
 
@@ -76,6 +83,10 @@ class Index:
                 self._listings[encoded] = listing
         return listing
 
+    def sliced_listing(self, key: bytes) -> Listing | None:
+        """Of a tensor that has been looked up. None if it is stored whole."""
+        return self._listings.get(self.entries[key])
+
     def entry(self, key: bytes) -> BundleEntryProto:
         try:
             return BundleEntryProto.FromString(self.entries[key])
@@ -90,7 +101,7 @@ class Index:
         if not 0 <= shard < self.shard_count or offset < 0 or size < 0:
             raise damaged(self.path, f"an entry claims {size} bytes at {offset} of shard {shard}")
         if shard not in self._files:
-            path = self.way_to(data_file(self.prefix, shard, self.shard_count))
+            path = self.way_to(shard, data_file(self.prefix, shard, self.shard_count))
             with open_file(path) as source:
                 self._files[shard] = path, source.size
         path, file_size = self._files[shard]
@@ -102,13 +113,10 @@ class Index:
 class BundleReader(Reader):
     format = "bundle"
 
-    def __init__(self, prefix: str) -> None:
+    def __init__(self, prefix: str, excerpt: Entries | None = None) -> None:
         super().__init__(prefix)
-        self._index = Index(prefix)
+        self._index = Index(prefix, excerpt)
         self._kinds: dict[Listing, _Kind] = {}
-
-    def _reach_data_by(self, way_to: Callable[[str], str]) -> None:
-        self._index.way_to = way_to
 
     def files(self) -> list[str]:
         count = self._index.shard_count

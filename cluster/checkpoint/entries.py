@@ -3,6 +3,7 @@ tensors are cut in only a few ways, so what many entries share is encoded and ch
 """
 
 import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from cluster.checkpoint import slices
@@ -70,3 +71,8 @@ class Listing:
     def listed(self) -> bytes:
         """The pieces alone, to follow a `head`."""
         return BundleEntryProto(slices=self._entry.slices).SerializeToString()
+
+    def only(self, positions: Iterable[int]) -> bytes:
+        """The entry, if it listed only these of its pieces."""
+        chosen = BundleEntryProto(slices=[self._entry.slices[at] for at in positions])
+        return head(self.code, self.shape) + chosen.SerializeToString()

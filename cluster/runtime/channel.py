@@ -7,7 +7,7 @@ two hosts disagree about a call, two neighbours do, so the disagreement cannot t
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -113,6 +113,14 @@ class Channel:
             self.exchange(signature, {0: value}, ())
             return []
         return [value, *self.exchange(signature, {}, self._others()).values()]
+
+    def scatter(self, signature: str, values: Sequence[T]) -> T:
+        """This host's entry of host 0's `values`."""
+        if self.host == 0:
+            self.exchange(signature, {peer: values[peer] for peer in self._others()}, ())
+            return values[0]
+        own: T = self.exchange(signature, {}, [0])[0]
+        return own
 
     def barrier(self, signature: str = "barrier()") -> None:
         self.gather(signature, None)

@@ -2,17 +2,17 @@
 
 import logging
 import os
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from array import array
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from cluster import checkpoint
 from cluster.checkpoint import Reader
-from cluster.checkpoint.bundle import BundleReader
-from cluster.checkpoint.paths import index_file
+from cluster.checkpoint.bundle import BundleReader, Entries
 from cluster.checkpoint.replay import Reads, remembering
 from cluster.checkpoint.state import STATE_FILE
 from cluster.checkpoint.storage import size_of_file, storage_for
@@ -23,21 +23,16 @@ from cluster.runtime.keeper import KeeperLink
 from cluster.runtime.paths import is_url
 from cluster.runtime.relay import Relay
 
-if TYPE_CHECKING:
-    from cluster.runtime.channel import Channel
-
 log = logging.getLogger("podslice")
 T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
 class _Copy:
-    """A checkpoint as one node has it."""
+    """What tells one node's copy of a checkpoint from another's."""
 
-    path: str
-    reads: Reads
     files: list[str]  # those that `fingerprint` covers
-    data_sizes: dict[str, int]  # the others, which a host looks at only if it reads them
+    data_sizes: Sequence[int]  # by shard; a host looks only at the files that it reads
     fingerprint: bytes
     on_keeper: bool
     probe: str | None
@@ -47,6 +42,14 @@ class _Copy:
             return probes.fingerprint(self.files, not self.on_keeper) == self.fingerprint
         except Error:
             return False
+
+
+class Found(NamedTuple):
+    """The checkpoint that a path meant at one moment. A directory's latest may change."""
+
+    path: str
+    reads: Reads  # those that opening it took
+    copy: _Copy | None = None  # None if all hosts see the same storage
 
 
 class Disks:
@@ -73,20 +76,40 @@ class Disks:
         assert self._relay is not None
         return self._relay.path_to(path)
 
-    def open(self, channel: "Channel", path: str) -> Reader:
-        """A reader of the same checkpoint on every host, or the same error. Collective."""
-        signature = f"restore({path!r})"
-        # A directory's latest checkpoint may change meanwhile, so one host decides for all.
-        if self._keeper is None or is_url(path):
-            found, reads = channel.on_first_host(signature, lambda: _resolve(path))
-            return channel.on_every_host(signature, lambda: _open_again(found, reads))
-        copy = channel.on_first_host(signature, lambda: self._find(path))
-        try:
-            return channel.on_every_host(signature, lambda: self._open(copy, channel.host))
-        finally:
-            if channel.host == 0 and copy.probe is not None:
-                with suppress(Error):
-                    self.at_keeper(path, probes.remove, copy.probe)
+    @contextmanager
+    def find(self, path: str) -> Iterator[tuple[Found, Reader]]:
+        """For host 0: what the others need to `open` the same checkpoint, and its own reader."""
+        with ExitStack() as cleanup:
+            if self._keeper is None or is_url(path):
+                found, reader = _resolve(path)
+            else:
+                found = self._find(path)
+                if found.copy and found.copy.probe:
+                    cleanup.callback(self._remove_probe, found.copy.probe)
+                reader = self.open(found, 0, None)
+            # The others get an excerpt of a bundle's index instead.
+            yield found._replace(reads={}) if isinstance(reader, BundleReader) else found, reader
+
+    def open(self, found: Found, host: int, excerpt: Entries | None) -> Reader:
+        path, reads, copy = found
+        if copy is None:
+            return _open_again(path, reads, excerpt)
+        if not copy.on_keeper:
+            if not copy.is_here():
+                raise FailedPreconditionError(
+                    f"the driver's node has no {path}, and host {host} lacks the copy that "
+                    "host 0 has, or has another: put it on the driver's node, or on every host"
+                )
+            return _open_again(path, reads, excerpt)
+        # Even on a shared disk, a node's cache may still hide a file or show the one before.
+        if copy.probe is not None and probes.is_seen(copy.probe) and copy.is_here():
+            reader = _open_again(path, reads, excerpt)
+            if isinstance(reader, BundleReader):
+                reader._index.way_to = partial(self._here_or_relayed, copy.data_sizes)
+            return reader
+        reader = _open_again(self.relayed(path), reads, excerpt)
+        reader.path = path
+        return reader
 
     def warn_unshared(self, directory: str, hosts: Collection[int]) -> None:
         if directory not in self._warned:
@@ -99,7 +122,7 @@ class Disks:
                 wording.numbered("host", hosts),
             )
 
-    def _find(self, path: str) -> _Copy:
+    def _find(self, path: str) -> Found:
         try:
             return self.at_keeper(path, _describe, path, True)
         except NotFoundError as absence:
@@ -118,50 +141,42 @@ class Disks:
             for spell in (os.path.normpath, os.path.realpath)
         )
 
-    def _open(self, copy: _Copy, host: int) -> Reader:
-        if not copy.on_keeper:
-            if not copy.is_here():
-                raise FailedPreconditionError(
-                    f"the driver's node has no {copy.path}, and host {host} lacks the copy that "
-                    "host 0 has, or has another: put it on the driver's node, or on every host"
-                )
-            return _open_again(copy.path, copy.reads)
-        # Even on a shared disk, a node's cache may still hide a file or show the one before.
-        if copy.probe is not None and probes.is_seen(copy.probe) and copy.is_here():
-            reader = _open_again(copy.path, copy.reads)
-            if isinstance(reader, BundleReader):
-                reader._reach_data_by(partial(self._here_or_relayed, copy.data_sizes))
-            return reader
-        reader = _open_again(self.relayed(copy.path), copy.reads)
-        reader.path = copy.path
-        return reader
-
-    def _here_or_relayed(self, sizes: Mapping[str, int], file: str) -> str:
+    def _remove_probe(self, probe: str) -> None:
         with suppress(Error):
-            if size_of_file(file) == sizes.get(file):
+            self.at_keeper(probe, probes.remove, probe)
+
+    def _here_or_relayed(self, sizes: Sequence[int], shard: int, file: str) -> str:
+        with suppress(Error):
+            if size_of_file(file) == sizes[shard]:
                 return file
         return self.relayed(file)
 
 
-def _resolve(path: str) -> tuple[str, Reads]:
+def _resolve(path: str) -> tuple[Found, Reader]:
     reads: Reads = {}
-    with remembering(reads), checkpoint.open(path) as reader:
-        return reader.path, reads
+    with remembering(reads):
+        reader = checkpoint.open(path)
+    return Found(reader.path, reads), reader
 
 
-def _open_again(path: str, reads: Reads) -> Reader:
+def _open_again(path: str, reads: Reads, excerpt: Entries | None) -> Reader:
+    if excerpt is not None:
+        return BundleReader(path, excerpt)
     with remembering(dict(reads)):
         return checkpoint.open(path)
 
 
-def _describe(path: str, on_keeper: bool) -> _Copy:
-    found, reads = _resolve(path)
-    files, sizes = probes.files_of(found), {}
-    if on_keeper and (index := index_file(found)) in files:
-        files, sizes = [index], {file: size_of_file(file) for file in files}
+def _describe(path: str, on_keeper: bool) -> Found:
+    found, reader = _resolve(path)
+    files, sizes = probes.files_of(found.path), array("q")
+    if on_keeper and isinstance(reader, BundleReader):
+        index, *data = reader.files()
+        present = set(files)
+        sizes.extend(size_of_file(file) if file in present else -1 for file in data)
+        files = [index]
     fingerprint = probes.fingerprint(files, not on_keeper)
-    probe = probes.place(os.path.dirname(found)) if on_keeper else None
-    return _Copy(found, reads, files, sizes, fingerprint, on_keeper, probe)
+    probe = probes.place(os.path.dirname(found.path)) if on_keeper else None
+    return found._replace(copy=_Copy(files, sizes, fingerprint, on_keeper, probe))
 
 
 def _has_state_file(path: str) -> bool:

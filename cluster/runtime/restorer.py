@@ -1,20 +1,22 @@
 """Restores: which tensors are wanted in which layouts, and what becomes of them."""
 
+import hashlib
 import logging
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from cluster.checkpoint import Reader
 from cluster.core import dtypes, nests, wording
 from cluster.core.collector import no_full_collections
+from cluster.core.dtypes import DType, Shape
 from cluster.core.errors import InvalidArgumentError, NotFoundError
 from cluster.eager import Tensor
-from cluster.layout import Layout, choose
+from cluster.layout import Layout, Sharding, choose
 from cluster.runtime.channel import Channel
 from cluster.runtime.disks import Disks
-from cluster.runtime.loading import load
+from cluster.runtime.loading import ChooseLayouts, Loader
 from cluster.runtime.snapshot import Naming, leaf_name, named_leaves
 from cluster.spmd import MeshDevice, Shards, Variable
 
@@ -27,6 +29,12 @@ _SCALARS = (bool, int, float, complex, str, bytes)
 
 class MismatchError(NotFoundError):
     """The checkpoint is sound, but lacks a name that the program asks for."""
+
+
+class _Want(NamedTuple):
+    shape: Shape
+    dtype: DType
+    sharding: Sharding
 
 
 class Restorer:
@@ -49,7 +57,11 @@ class Restorer:
     @no_full_collections()
     def into_variables(self, rules: choose.ShardingRules = None) -> list[str]:
         """Every tensor becomes a named variable. Returns their names."""
-        tensors = self._read(lambda reader: self._variable_layouts(reader, rules))
+        # The order of patterns may come from a set, and so differ where it does not matter.
+        told = sorted(map(repr, rules.items())) if isinstance(rules, Mapping) else rules is None
+        variables = self._device.variables.items()
+        wants = {name: _Want(v.shape, v.dtype, v.layout.sharding) for name, v in variables}
+        tensors = self._load(wants, told, lambda reader: self._variable_layouts(reader, rules))
         held = {}
         for name in list(tensors):
             with Naming("restore", name):
@@ -61,7 +73,8 @@ class Restorer:
     @no_full_collections()
     def like(self, like: Any) -> Any:
         leaves = named_leaves(like, self._jax)
-        tensors = self._read(lambda reader: self._leaf_layouts(reader, leaves))
+        wants = {name: self._want(name, leaf) for name, leaf in leaves.items()}
+        tensors = self._load(wants, None, lambda reader: self._leaf_layouts(reader, wants))
         values = {}
         for name in sorted(leaves):  # in one order, since JAX may move a leaf between hosts
             with Naming("restore", name):
@@ -73,9 +86,17 @@ class Restorer:
         opener = self._jax.open_node if self._jax else None
         return nests.map_with_paths(lambda at, _: values[leaf_name(at)], like, opener)
 
-    def _read(self, choose_layouts: Callable[[Reader], dict[str, Layout]]) -> dict[str, Shards]:
-        with self._disks.open(self._channel, self._path) as reader:
-            return load(reader, choose_layouts, self._device, self._channel)
+    def _load(
+        self, wants: Mapping[str, _Want], rules: object, choose_layouts: ChooseLayouts
+    ) -> dict[str, Shards]:
+        kinds: dict[_Want, list[str]] = {}
+        for name in sorted(wants):
+            kinds.setdefault(wants[name], []).append(name)
+        told = [(w.shape, dtypes.name_of(w.dtype), w.sharding, kinds[w]) for w in kinds]
+        digest = hashlib.blake2b(repr((told, rules)).encode(), digest_size=6).hexdigest()
+        signature = f"restore({self._path!r}, names, types and shardings {digest})"
+        loader = Loader(self._device, self._channel, self._disks)
+        return loader.load(signature, self._path, choose_layouts)
 
     def _as(self, name: str, leaf: Any, shards: Shards) -> Any:
         """The restored value, of the kind that `leaf` is."""
@@ -110,27 +131,27 @@ class Restorer:
                 layouts[name] = Layout.for_shape(mesh, (), shape)
         return layouts
 
-    def _leaf_layouts(self, reader: Reader, leaves: Mapping[str, Any]) -> dict[str, Layout]:
-        self._check_names(reader, leaves)
-        layouts = {}
-        for name, leaf in leaves.items():
-            if self._jax and self._jax.owns(leaf):
-                with Naming("restore", name):
-                    target = self._targets[name] = self._jax.target(leaf)
-                self._check_type(reader, name, target)
-                layouts[name] = target.layout
-                continue
-            typed = dtypes.as_array(leaf) if type(leaf) in _SCALARS else leaf
-            if not (hasattr(typed, "shape") and hasattr(typed, "dtype")):
-                raise InvalidArgumentError(
-                    f"the leaf {name!r} of `like` is a {type(leaf).__name__}: use a tensor, an "
-                    "array, a scalar, or an object with shape, dtype and sharding"
-                )
-            self._check_type(reader, name, typed)
-            layouts[name] = Layout.for_shape(
-                self._device.mesh, _sharding(leaf) or (), tuple(typed.shape)
+    def _leaf_layouts(self, reader: Reader, wants: Mapping[str, _Want]) -> dict[str, Layout]:
+        self._check_names(reader, wants)
+        for name, want in wants.items():
+            self._check_type(reader, name, want)
+        return {name: self._device.layout(want.sharding) for name, want in wants.items()}
+
+    def _want(self, name: str, leaf: Any) -> _Want:
+        if self._jax and self._jax.owns(leaf):
+            with Naming("restore", name):
+                target = self._targets[name] = self._jax.target(leaf)
+                return _Want(target.shape, dtypes.as_dtype(target.dtype), target.layout.sharding)
+        typed = dtypes.as_array(leaf) if type(leaf) in _SCALARS else leaf
+        if not (hasattr(typed, "shape") and hasattr(typed, "dtype")):
+            raise InvalidArgumentError(
+                f"the leaf {name!r} of `like` is a {type(leaf).__name__}: use a tensor, an "
+                "array, a scalar, or an object with shape, dtype and sharding"
             )
-        return layouts
+        shape = tuple(map(int, typed.shape))
+        with Naming("restore", name):
+            layout = Layout.for_shape(self._device.mesh, _sharding(leaf) or (), shape)
+            return _Want(shape, dtypes.as_dtype(typed.dtype), layout.sharding)
 
     def _check_names(self, reader: Reader, wanted: Mapping[str, Any]) -> None:
         stored = set(reader.keys())
@@ -147,9 +168,9 @@ class Restorer:
                 "declared: declare it before restoring, or use another checkpoint directory"
             )
 
-    def _check_type(self, reader: Reader, name: str, wanted: Any) -> None:
-        info, dtype = reader.info(name), dtypes.as_dtype(wanted.dtype)
-        if (info.shape, info.dtype) != (tuple(wanted.shape), dtype):
+    def _check_type(self, reader: Reader, name: str, wanted: _Want | Variable) -> None:
+        info, dtype = reader.info(name), wanted.dtype
+        if (info.shape, info.dtype) != (wanted.shape, dtype):
             raise InvalidArgumentError(
                 f"{name!r} is {dtypes.name_of(info.dtype)}{list(info.shape)} in {reader.path}, but "
                 f"{dtypes.name_of(dtype)}{list(wanted.shape)} here: declare it as it was saved, "
@@ -157,7 +178,7 @@ class Restorer:
             )
 
     def _warn(self, text: str, names: Any) -> None:
-        if names and self._channel.host == 0:
+        if names:
             log.warning(f"%s {text}", self._path, wording.some(sorted(names)))
 
 

@@ -28,18 +28,26 @@ class Router:
 
         An object that is bound for several hosts crosses each hop once.
         """
-        stages = plan_stages(self.count, self.host)
-        if len(stages) == 1:
+        if len(plan_stages(self.count, self.host)) == 1:
             return self.link.exchange(signature, sends, sources)
         large = {to: each for to, each in sends.items() if _size(each) > _MOST_BYTES_PASSED_ON}
-        parcels = {(to, self.host): each for to, each in sends.items() if to not in large}
-        for stage in stages:
+        small = {to: each for to, each in sends.items() if to not in large}
+        heard, _ = self.spread(signature, small)
+        return heard | self.link.exchange(signature, large, set(sources) - heard.keys())
+
+    def spread(
+        self, signature: str, sends: Mapping[int, Any], level: int = 0
+    ) -> tuple[dict[int, Any], int]:
+        """What the hosts sent to this one, whichever did, and the highest `level` of any host."""
+        parcels = {(to, self.host): each for to, each in sends.items()}
+        for stage in plan_stages(self.count, self.host):
             bags: dict[int, dict[tuple[int, int], Any]] = {peer: {} for peer in stage.partners}
             for address, parcel in parcels.items():
                 bags[stage.towards(address[0])][address] = parcel
-            parcels = _merged(self.round(signature, bags, stage.sources))
-        heard = {sender: parcel for (_, sender), parcel in parcels.items()}
-        return heard | self.link.exchange(signature, large, set(sources) - heard.keys())
+            heard = self.round(signature, {to: (bags[to], level) for to in bags}, stage.sources)
+            parcels = _merged(bag for bag, _ in heard.values())
+            level = max(theirs for _, theirs in heard.values())
+        return {sender: parcel for (_, sender), parcel in parcels.items()}, level
 
     def combine(
         self,
@@ -72,7 +80,7 @@ class Router:
             trail.append((stage, requests))
         for stage, requests in reversed(trail) if hands_back else ():
             answers = {peer: {c: terms[c] for c in asked} for peer, asked in requests.items()}
-            terms = _merged(self.round(signature, answers, stage.partners))
+            terms = _merged(self.round(signature, answers, stage.partners).values())
         return terms
 
     def round(
@@ -85,8 +93,8 @@ class Router:
         return {peer: sends[host] if peer == host else heard[peer] for peer in sources}
 
 
-def _merged(bags: Mapping[int, Mapping[Any, Any]]) -> dict[Any, Any]:
-    return {key: value for bag in bags.values() for key, value in bag.items()}
+def _merged(bags: Iterable[Mapping[Any, Any]]) -> dict[Any, Any]:
+    return {key: value for bag in bags for key, value in bag.items()}
 
 
 def _size(payload: Any) -> int:

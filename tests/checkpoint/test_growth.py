@@ -7,11 +7,14 @@ import numpy as np
 import pytest
 
 from cluster import Layout, Mesh, checkpoint
+from cluster.checkpoint.excerpts import excerpts
 from cluster.checkpoint.plan import TensorSpec, saving_spec
 from cluster.checkpoint.tiling import find_overlap
 from cluster.checkpoint.transaction import begin
 from cluster.checkpoint.writer import Piece, write_parts
 from cluster.core import boxes
+from cluster.layout.hosts import Hosts
+from cluster.runtime.restore_plan import Plan
 
 
 def lines_run(function):
@@ -68,6 +71,30 @@ def test_planning_merging_and_opening_grow_linearly(tmp_path, sizes):
     # Differences drop the fixed cost. Linear growth gives 4, and quadratic growth 16.
     growth = (large - medium) / (medium - small)
     assert ((growth > 3) & (growth < 4.5)).all(), growth
+
+
+@pytest.mark.parametrize("sharding", [("x",), (None, "x"), ()], ids=["same", "columns", "whole"])
+def test_planning_a_restore_grows_with_the_pieces_and_not_with_pairs_of_hosts(tmp_path, sharding):
+    def cost(count):
+        mesh, array = Mesh({"x": 2 * count}), np.zeros((2 * count, 2 * count), np.int8)
+        rows, wanted = (Layout.for_shape(mesh, each, array.shape) for each in (("x",), sharding))
+        cut = [rows.box(array.shape, block) for block in rows.blocks()]
+        pieces = [Piece(name, array.shape, b, array[boxes.index(b)]) for name in "ab" for b in cut]
+        with begin(prefix := str(tmp_path / str(count)), ["part"]) as transaction:
+            write_parts({transaction.destinations[0]: pieces})
+            transaction.commit()
+
+        def plan():
+            reader = checkpoint.open(prefix)
+            needs = Plan(reader, dict.fromkeys("ab", wanted), Hosts(count, 2)).needs
+            cut = excerpts(reader._index, needs, range(count))
+            assert {len(entries) for entries in cut.values()} == {1 + 2 + 4}
+
+        return lines_run(plan)
+
+    cost(4)
+    small, medium, large = map(cost, (8, 32, 128))
+    assert 3 < (large - medium) / (medium - small) < 4.5
 
 
 def test_a_spiral_of_pieces_is_not_sorted_once_for_each():

@@ -127,7 +127,7 @@ def test_a_host_looks_only_at_its_own_files_and_streams_one_that_is_hidden(
     monkeypatch.setattr(disks, "size_of_file", cached)
     job.restore(prefix)
     np.testing.assert_array_equal(job.get("w"), GRID)
-    assert len(looks) == 9 + 8  # the keeper's of every file, and one for each host
+    assert len(looks) == 8 + 8  # the keeper's of every data file, and one for each host
     assert keeper.passed == GRID.nbytes // 8
 
 

@@ -1,16 +1,17 @@
-"""What a restore reads from storage, and what it adds to memory."""
+"""What a restore reads from storage, sends between hosts, and adds to memory."""
 
+import pickle
 import tracemalloc
 from collections import Counter
 
 import numpy as np
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
-from cluster import Layout, Mesh, checkpoint, errors
+from cluster import checkpoint, errors
 from cluster.checkpoint import local_disk
-from cluster.core import boxes
-from cluster.layout.hosts import Hosts
-from cluster.runtime import restore_plan
+from cluster.runtime import passing
 
 ROWS, COLUMNS = ("x",), (None, "x")
 
@@ -58,7 +59,7 @@ def test_storage_is_read_at_most_twice(
 
 
 def test_damage_in_a_piece_that_is_passed_on_changes_nothing(thread_job, tmp_path, monkeypatch):
-    monkeypatch.setattr(restore_plan, "ROUND_BYTES", 1 << 16)
+    monkeypatch.setattr(passing, "BATCH_BYTES", 1 << 16)
     array = np.arange(200_000.0).reshape(500, 400)
     checkpoint.write(tmp_path / "ckpt", {"w": array})
     job = thread_job(hosts=4)
@@ -74,30 +75,106 @@ def test_damage_in_a_piece_that_is_passed_on_changes_nothing(thread_job, tmp_pat
     np.testing.assert_array_equal(job.get("w"), -array)
 
 
-@pytest.mark.parametrize(("old", "new"), [(ROWS, COLUMNS), (COLUMNS, ROWS), (ROWS, ())])
-def test_no_round_floods_a_host(old, new):
-    mesh, hosts, shape = Mesh({"x": 32}), Hosts(32, 1), (1 << 13, 1 << 13)
-    stored, layout = (Layout.for_shape(mesh, sharding, shape) for sharding in (old, new))
-    pieces = [stored.box(shape, block) for block in stored.blocks()]
-    recut = restore_plan.Recut(shape, pieces, layout, hosts)
-    relays = restore_plan.choose_relays([restore_plan.Wanted("w", 4, False, recut)])
-    assert [len(own) for own in relays.values()] == [1] * 32
-    received = Counter()
-    for turn in restore_plan.rounds(relays):
-        traffic = Counter()
-        for reader, chunks in turn.items():
-            for host, shares in (pair for chunk in chunks for pair in chunk.shares.items()):
-                size = 4 * sum(boxes.size_of(box) for _, box in shares)
-                traffic.update({("from", reader): size, ("to", host): size})
-                received[host] += size
-        assert max(traffic.values()) <= 1.25 * restore_plan.ROUND_BYTES
-    assert set(received.values()) == {4 * np.prod(layout.local_shape(shape))}
+def watch_traffic(job):
+    """The bytes that go from and to each host, in each exchange."""
+    traffic, send = [], job._gang.send
+
+    def counting(host, message):
+        traffic.append((message.sequence, message.sender, host, len(pickle.dumps(message.payload))))
+        send(host, message)
+
+    job._gang.send = counting
+    return traffic
+
+
+@pytest.mark.parametrize("hosts", [6, 20], ids=["straight", "in-stages"])
+@pytest.mark.parametrize(("old", "new"), [(ROWS, COLUMNS), (COLUMNS, ROWS), (ROWS, ()), ((), ROWS)])
+def test_no_exchange_floods_a_host(thread_job, tmp_path, monkeypatch, hosts, old, new):
+    monkeypatch.setattr(passing, "BATCH_BYTES", batch := 1 << 18)
+    monkeypatch.setattr(passing, "_LEAST_CHUNK_BYTES", 1 << 10)
+    array = np.random.default_rng(0).random((960, 960) if new else (240, 240))
+    job = thread_job(hosts=hosts)
+    job.put("w", array, old)
+    job.save(tmp_path / "ckpt")
+    job.put("w", -array, new)
+    traffic, loads = watch_traffic(job), Counter()
+    job.restore(tmp_path / "ckpt")
+    for sequence, sender, receiver, size in traffic:
+        loads.update({(sequence, "from", sender): size, (sequence, "to", receiver): size})
+    assert batch / 10 < max(loads.values()) <= 1.5 * batch
+    np.testing.assert_array_equal(job.get("w"), array)
+
+
+def test_a_host_is_told_only_of_its_own_pieces(thread_job, tmp_path):
+    def most_heard(hosts):
+        job = thread_job(hosts=hosts)
+        for number in range(40):
+            job.put(f"t{number}", np.zeros((hosts, 2)), ROWS)
+        prefix = job.save(tmp_path / str(hosts))
+        traffic, heard = watch_traffic(job), Counter()
+        job.restore(prefix)
+        for _, _, receiver, size in traffic:
+            heard[receiver] += size
+        return max(heard.values())
+
+    assert most_heard(24) < 1.2 * most_heard(3)
+
+
+@settings(
+    derandomize=True,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
+@given(data=st.data())
+def test_any_stored_cut_is_restored_onto_any_layout(thread_job, tmp_path_factory, data):
+    def draw_job():
+        hosts, each = data.draw(st.integers(1, 5)), data.draw(st.integers(1, 3))
+        rows = data.draw(st.sampled_from([n for n in range(1, 16) if hosts * each % n == 0]))
+        return thread_job(hosts=hosts, devices_per_host=each, mesh={"a": rows, "b": -1})
+
+    shardings = st.sampled_from([(), ("a",), ("b",), (None, "a"), ("a", "b"), ("b", "a")])
+    shapes = data.draw(st.lists(st.tuples(*[st.integers(0, 12)] * 2), min_size=1, max_size=2))
+    arrays = {
+        f"t{n}": np.arange(np.prod(shape)).reshape(shape) + n for n, shape in enumerate(shapes * 2)
+    }
+    arrays["text"] = arrays["t0"].astype("S").astype(object)
+    with draw_job() as job:
+        for name, array in arrays.items():
+            job.put(name, array, data.draw(shardings))
+        prefix = job.save(tmp_path_factory.mktemp("saved") / "ckpt")
+    with draw_job() as job, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(passing, "BATCH_BYTES", data.draw(st.sampled_from([64, 2048, 1 << 20])))
+        patch.setattr(passing, "_LEAST_CHUNK_BYTES", 40)
+        job.restore(prefix, {name: data.draw(shardings) for name in arrays})
+        held = job.run(lambda w: {name: each.value.numpy() for name, each in w.variables.items()})
+    for by_name in held:
+        np.testing.assert_equal(by_name, arrays)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        pytest.param(lambda w, at: w.restore(at, {"ab"[w.index]: np.zeros(4)}), id="names"),
+        pytest.param(lambda w, at: w.restore(at, {"a": np.zeros(4 + w.index)}), id="shapes"),
+        pytest.param(lambda w, at: w.restore(at, sharding={"a": ROWS[: w.index]}), id="rules"),
+        pytest.param(lambda w, at: w.restore(at, sharding=[None, "auto"][w.index]), id="auto"),
+        pytest.param(
+            lambda w, at: [w.variable("a", np.zeros(4), ROWS[: w.index]), w.restore(at)],
+            id="variables",
+        ),
+    ],
+)
+def test_hosts_that_ask_for_different_things_are_told(thread_job, tmp_path, call):
+    checkpoint.write(tmp_path / "ckpt", {"a": np.ones(4), "b": np.ones(4)})
+    with pytest.raises(errors.FailedPreconditionError, match="names, types and shardings"):
+        thread_job(hosts=2).run(call, tmp_path / "ckpt")
 
 
 def test_a_restore_adds_little_beyond_its_result_and_does_not_creep(
     thread_job, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(restore_plan, "ROUND_BYTES", 1 << 20)  # a sixteenth, like the tensor
+    monkeypatch.setattr(passing, "BATCH_BYTES", 1 << 20)  # a sixteenth, like the tensor
     array = np.ones((4096, 2048), np.float32)
     checkpoint.write(tmp_path / "ckpt", {"w": array})
     job, held = thread_job(hosts=3), []

@@ -1,4 +1,4 @@
-"""Time planning, merging and opening a checkpoint as its devices and pieces grow. No Ray."""
+"""Time the bookkeeping of a save and a restore as their devices and pieces grow. No Ray."""
 
 import math
 import time
@@ -9,15 +9,21 @@ from pathlib import Path
 import numpy as np
 
 from bench.report import table
+from bench.results import duration
 from cluster import checkpoint
+from cluster.checkpoint.bundle import BundleReader
+from cluster.checkpoint.excerpts import excerpts
 from cluster.checkpoint.plan import TensorSpec, device_prefix, saving_spec
 from cluster.checkpoint.transaction import begin
 from cluster.checkpoint.writer import Piece, write_parts
 from cluster.core import boxes
 from cluster.layout import Layout, Mesh
+from cluster.layout.hosts import Hosts
+from cluster.runtime.restore_plan import Plan
 
 TENSORS = 123  # on 4,096 devices, just over 500,000 pieces
 SIDES = (16, 32, 64)
+DEVICES_PER_HOST = 4
 BLOCKS = ((1, 1), (2, 1), (1, 4))  # tiny, so that the bookkeeping is what is timed
 
 
@@ -47,9 +53,18 @@ def measure(side: int, folder: Path) -> dict[str, float]:
             transaction.commit()
     with timing("open"):
         reader = checkpoint.open(prefix)
-    with timing("locate"):
-        for name in arrays:
-            reader.check_sizes(name)
+    assert isinstance(reader, BundleReader)
+    hosts = Hosts(side**2 // DEVICES_PER_HOST, DEVICES_PER_HOST)
+    for step, wanted in (("replicated", Layout(layout.mesh, (None, None))), ("same", layout)):
+        with timing(step):
+            needs = Plan(reader, dict.fromkeys(arrays, wanted), hosts).needs
+            last = excerpts(reader._index, needs, range(1, hosts.count))[hosts.count - 1]
+    with timing("one host"):
+        own = BundleReader(prefix, last)
+        blocks = [(n, b, np.empty(boxes.shape_of(b), "f4")) for n in arrays for b in own.pieces(n)]
+        own.read_into(blocks)
+    for name, box, values in blocks:
+        np.testing.assert_array_equal(values, arrays[name][boxes.index(box)])
     if sum(len(reader.pieces(name)) for name in arrays) != TENSORS * side**2:
         raise SystemExit("the checkpoint has the wrong number of pieces")
     for name in list(arrays)[-len(BLOCKS) :]:
@@ -61,7 +76,11 @@ def study(folder: Path) -> str:
     lines = []
     for side in SIDES:
         seconds, pieces = measure(side, folder / str(side)), TENSORS * side**2
-        cells = [f"{each:.2f} s ({each / pieces * 1e6:.1f})" for each in seconds.values()]
+        *once, one_host = seconds.values()
+        cells = [f"{each:.2f} s ({each / pieces * 1e6:.1f})" for each in once] + [
+            duration(one_host)
+        ]
         index = (folder / str(side) / "ckpt.index").stat().st_size
         lines.append([f"{side**2:,}", f"{pieces:,}", f"{index / 1e6:.1f} MB", *cells])
-    return table(("Devices", "Pieces", "Index", "Plan", "Merge", "Open", "Locate"), lines)
+    steps = ("Plan a save", "Merge", "Open", "Deal, replicated", "Deal, as saved", "One host")
+    return table(("Devices", "Pieces", "Index", *steps), lines)
