@@ -5,10 +5,12 @@ parcel goes at once, since a host has room for one from every other. A large one
 and goes when its receiver asks for it.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import lru_cache
+from typing import Any, NamedTuple
 
 from cluster.checkpoint import Reader
 from cluster.core import boxes
@@ -39,9 +41,18 @@ class _State(IntEnum):
     FAILED = 3
 
 
+class _Share(NamedTuple):
+    """What one block takes of a chunk."""
+
+    block: Block
+    in_chunk: Any
+    in_block: Any
+    takers: list[int]
+
+
 @dataclass(slots=True)
 class Parcel:
-    parts: list[tuple[str, Block, Box, Array]] = field(default_factory=list)
+    parts: list[tuple[str, Block, Any, Array]] = field(default_factory=list)
     nbytes: int = 0
 
 
@@ -103,18 +114,17 @@ class Passing:
         self._place(self._channel.exchange(signature, sends, senders).values())
 
     def _next_batch(self, chunks: Iterator[tuple[str, Box, Array]]) -> dict[int, Parcel]:
-        parcels: dict[int, Parcel] = {}
+        parcels: dict[int, Parcel] = defaultdict(Parcel)
         size = 0
         try:
             for name, chunk, values in chunks:
                 shards = self._tensors[name]
-                for block, box, takers in _shares(shards.layout, shards.shape, self._hosts, chunk):
-                    part = values[boxes.index(box, chunk)]
-                    for host in takers:
-                        parcel = parcels.setdefault(host, Parcel())
-                        parcel.parts.append((name, block, box, part))
-                        parcel.nbytes += part.nbytes + _BYTES_PER_PART
-                    size += (part.nbytes + _BYTES_PER_PART) * len(takers)
+                for share in _shares(shards.layout, shards.shape, self._hosts, chunk):
+                    part = values[share.in_chunk]
+                    for host in share.takers:
+                        parcels[host].parts.append((name, share.block, share.in_block, part))
+                        parcels[host].nbytes += part.nbytes + _BYTES_PER_PART
+                    size += (part.nbytes + _BYTES_PER_PART) * len(share.takers)
                 if size >= BATCH_BYTES:
                     break
             else:
@@ -133,9 +143,9 @@ class Passing:
                 yield name, box, values
 
     def _place(self, parcels: Iterable[Parcel]) -> None:
-        for name, block, box, part in (part for parcel in parcels for part in parcel.parts):
-            shards = self._tensors[name]
-            shards.blocks[block][boxes.index(box, shards.box(block))] = part
+        for parcel in parcels:
+            for name, block, index, part in parcel.parts:
+                self._tensors[name].blocks[block][index] = part
 
     def _raise_failure(self) -> None:
         if self._failure is not None:
@@ -143,9 +153,9 @@ class Passing:
 
 
 @lru_cache(maxsize=64)
-def _shares(
-    layout: Layout, shape: Shape, hosts: Hosts, chunk: Box
-) -> list[tuple[Block, Box, list[int]]]:
-    """The blocks that take some of `chunk`: which part, and on which hosts."""
-    holders = holders_of(layout, hosts)
-    return [(block, box, holders[block]) for block, box in cuts_of(layout, shape).touching(chunk)]
+def _shares(layout: Layout, shape: Shape, hosts: Hosts, chunk: Box) -> list[_Share]:
+    cuts, holders = cuts_of(layout, shape), holders_of(layout, hosts)
+    return [
+        _Share(block, boxes.index(box, chunk), boxes.index(box, cuts.box(block)), holders[block])
+        for block, box in cuts.touching(chunk)
+    ]
