@@ -10,6 +10,8 @@ from ray.exceptions import RayActorError
 from actors import save_task
 from actors.hosts import HostCalls, death
 from actors.packing import pack
+from actors.streams import Streams
+from cluster.core.errors import InvalidArgumentError
 from cluster.runtime.failure import LostError
 from cluster.runtime.keeper import KeeperLink
 from cluster.runtime.save_task import SaveReport, SaveRequest
@@ -44,10 +46,13 @@ class RayTransport(HostCalls):
 
     shares_memory = False
 
-    def __init__(self, peers: Addresses, driver: DriversNode) -> None:
+    def __init__(self, host: int, peers: Addresses, driver: DriversNode, timeout: float) -> None:
         self.count, self.keeper = len(peers.bundles), driver.keeper
         self._peers, self._driver = peers, driver
         self._known: dict[int, Any] = {}
+        self.streams = Streams(
+            host, self.count, lambda peer: self._known[peer].listen.remote(host), timeout
+        )
 
     def worker(self, host: int) -> Any:
         if host not in self._known:
@@ -63,7 +68,13 @@ class RayTransport(HostCalls):
             peer = self.worker(host)
         except LostError:
             return  # the system actor reports the death, and releases whoever waits
-        peer.deliver.remote(*pack(message))
+        packed = pack(message)
+        if len(packed) == 1 and self.streams.write(host, packed[0]):
+            return
+        try:
+            peer.deliver.remote(*packed)
+        except InvalidArgumentError as error:
+            raise error.with_traceback(None) from None  # Ray's frames would bury the user's
 
     def run_save_task(self, request: SaveRequest) -> SaveReport:
         fenced = replace(request, office=self._driver.office)

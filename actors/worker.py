@@ -6,6 +6,7 @@ Ray imports this module in every process that gets a worker's handle, so the run
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ import ray
 from ray import cloudpickle
 from ray.exceptions import RaySystemError
 
-from actors import output
+from actors import output, streams
 from actors.code import Code, Installer
 from actors.packing import unpack
 from cluster.backends import jax_system
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
     from cluster.runtime.worker import Worker
 
 # The program has the default group to itself. No method is async: one would block the others.
-GROUPS = {"mail": 1, "control": 2, "storage": 2, "output": 2}
+GROUPS = {"mail": 1, "streams": streams.MOST_STREAMS, "control": 2, "storage": 2, "output": 2}
 serving: str | None = None  # in a worker's process, the name of its job's system actor
 
 
@@ -70,7 +71,7 @@ class WorkerActor:
 
         global serving
         serving = system
-        peers = RayTransport(addresses, driver)
+        peers = self._peers = RayTransport(index, addresses, driver, config.hang_timeout)
         self._host = Host(config, index, paths, peers, neighbours, self._jax_devices)
         self._started = False
         freeze_imports()
@@ -109,6 +110,14 @@ class WorkerActor:
     @ray.method(concurrency_group="mail", num_returns=0, enable_task_events=False)
     def deliver(self, *packed: Message | bytes) -> None:
         self._host.deliver(unpack(packed))
+
+    @ray.method(concurrency_group="mail", num_returns=0, enable_task_events=False)
+    def listen(self, sender: int) -> None:
+        streams.listen(self._peers.worker(sender).stream.remote(self._host.index), self.deliver)
+
+    @ray.method(concurrency_group="streams", enable_task_events=False)
+    def stream(self, receiver: int) -> Iterator[Message | bytes]:
+        yield from self._peers.streams.items(receiver)
 
     @ray.method(concurrency_group="control")
     def control(self, method: str, *arguments: Any) -> Any:

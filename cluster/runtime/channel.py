@@ -14,11 +14,16 @@ from typing import Any, TypeVar
 
 from cluster.core import wording
 from cluster.core.callers import user_line
-from cluster.core.errors import DeadlineExceededError, Error, FailedPreconditionError
+from cluster.core.errors import (
+    DeadlineExceededError,
+    Error,
+    FailedPreconditionError,
+    InvalidArgumentError,
+)
 from cluster.layout.routes import FAN
 from cluster.runtime.failure import Failure
 from cluster.runtime.mailbox import Mailbox, ReleasedError
-from cluster.runtime.transport import Message, Transport, call_all
+from cluster.runtime.transport import Message, Transport, Unreadable, call_all
 
 T = TypeVar("T")
 END = "the end of its function"
@@ -77,7 +82,15 @@ class Channel:
             self._broken = self._hang(signature, missing)
         if self._broken is not None:
             raise self._broken
-        return {source: arrived[source].payload for source in sources}
+        payloads = {source: arrived[source].payload for source in sources}
+        for source, payload in payloads.items():
+            if type(payload) is Unreadable:
+                raise InvalidArgumentError(
+                    f"what host {source} sent in {signature} could not be loaded on host "
+                    f"{self.host}: {payload.cause}. Install what it needs on every node, or send "
+                    "plain data"
+                )
+        return payloads
 
     def announce(self, signature: str) -> None:
         """Take a turn without waiting, so that a host in any other call sees the disagreement."""

@@ -19,6 +19,12 @@ class Message(NamedTuple):
     payload: Any
 
 
+class Unreadable(NamedTuple):
+    """Stands for a payload that could not be unpickled where it arrived."""
+
+    cause: str
+
+
 class HostGroup(Protocol):
     """Every host of a job."""
 

@@ -1,9 +1,15 @@
+import pickle
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 from actors.packing import pack, unpack
 from cluster.runtime.transport import Message
+
+
+def carried(packed):
+    return unpack(pickle.loads(pickle.dumps(packed, 5)))
 
 
 @pytest.mark.parametrize(
@@ -25,7 +31,7 @@ def test_an_array_arrives_as_it_was_sent(array, is_packed):
     message = Message(1, "main", 2, 3, "signature", [array])
     packed = pack(message)
     assert isinstance(packed[0], bytes) == is_packed
-    *head, [arrived] = unpack(packed)
+    *head, [arrived] = carried(packed)
     assert head == [1, "main", 2, 3, "signature"]
     np.testing.assert_array_equal(arrived, array, strict=True)
     assert not (is_packed and arrived.flags.writeable)
@@ -33,7 +39,7 @@ def test_an_array_arrives_as_it_was_sent(array, is_packed):
 
 @pytest.mark.parametrize("payload", [None, [], [1], {}, 0])
 def test_other_payloads_are_left_alone(payload):
-    assert unpack(pack(Message(1, "main", 2, 3, "signature", payload))).payload == payload
+    assert carried(pack(Message(1, "main", 2, 3, "signature", payload))).payload == payload
 
 
 def test_whoever_holds_a_workers_handle_loads_no_runtime(run_python):
