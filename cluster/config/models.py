@@ -240,6 +240,15 @@ class JobConfig(Section):
                 )
         return mesh
 
+    @field_validator("custom_devices")
+    @classmethod
+    def _types_differ(cls, devices: dict[str, Any]) -> dict[str, Any]:
+        firsts: dict[str, str] = {}
+        for kind in devices:
+            if (first := firsts.setdefault(kind.upper(), kind)) != kind:
+                raise ValueError(f"{first} and {kind} are both the type {kind.upper()}; rename one")
+        return devices
+
     @field_validator("runtime_env")
     @classmethod
     def _variables_are_text(cls, runtime_env: dict[str, Any]) -> dict[str, Any]:

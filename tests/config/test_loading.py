@@ -178,6 +178,7 @@ BOMB = "args:\n  a0: &a0 {x: 1}\n" + "".join(
         ("program: train.py", 1, "train.py:main"),
         ("custom_devices:\n  LOG: log.py:Log", 2, "there is no file"),
         ("custom_devices: {CPU: train.py:X}", 1, "built-in"),
+        ("custom_devices: {log: train.py:X, LOG: train.py:X}", 1, "both the type LOG"),
         ("checkpoints: runs", 1, "{directory: "),
         ("checkpoints: {keep: 1}", 1, "checkpoints.directory: this key is required"),
         ("resources: {CPU: 0}", 1, "cannot reserve nothing"),
