@@ -23,7 +23,9 @@ def parse() -> argparse.Namespace:
         metavar="NAME",
         help=f"suites (default: all): {', '.join(SUITES)}; or growth studies: {', '.join(STUDIES)}",
     )
-    parser.add_argument("--rounds", type=int, default=5, help="timed rounds (default: 5)")
+    parser.add_argument(
+        "--rounds", type=int, help="timed rounds (default: 5, or 15 in close races)"
+    )
     parser.add_argument("--only", nargs="+", metavar="CONTENDER", help="leave the others out")
     parser.add_argument(
         "--directory", type=Path, default=Path(), help="a folder on the disk to time (default: .)"
@@ -33,7 +35,7 @@ def parse() -> argparse.Namespace:
     options = parser.parse_args()
     if unknown := [name for name in options.names if name not in SUITES | STUDIES]:
         parser.error(f"there is no {unknown[0]!r}: choose from {', '.join(SUITES | STUDIES)}")
-    if options.rounds < 1:
+    if options.rounds is not None and options.rounds < 1:
         parser.error("--rounds must be 1 or more")
     if options.chart and options.chart.suffix not in (".svg", ".png"):
         parser.error("--chart must end in .svg or .png")
@@ -61,11 +63,11 @@ def main() -> None:
     for suite in options.suites:
         try:
             with scratch(options.directory) as folder:
-                results += measure(suite, options.only, folder, options.rounds)
+                results += measure(suite, options.only, folder, options.rounds or suite.rounds)
         except ContenderError as error:  # the other suites' figures are still worth having
             failures.append(f"scripts/bench/run: {error}")
     if results:
-        print(report.markdown(results, options.rounds), end="\n\n")
+        print(report.markdown(results), end="\n\n")
     if options.json:
         options.json.write_text(report.as_json(results))
     if verdicts := [verdict for result in results for verdict in result.verdicts()]:

@@ -18,11 +18,11 @@ def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [head, ["---"] * len(head), *rows])
 
 
-def markdown(results: list[Result], rounds: int) -> str:
-    head = ("Work", "podslice", "Best peer", "Ratio", "Goal", "Holds", "Other peers")
+def markdown(results: list[Result]) -> str:
+    head = ("Work", "Rounds", "podslice", "Best peer", "Ratio", "Goal", "Holds", "Other peers")
     return "\n\n".join(
         [
-            f"Median (least-most) of {rounds} rounds. The ratio is the peer's time over ours.",
+            "Median (least-most). The ratio is the peer's time over ours.",
             table(head, (line for result in results for line in _lines(result))),
             ", ".join(f"{name} {version}" for name, version in _versions().items()),
         ]
@@ -65,6 +65,7 @@ def _lines(result: Result) -> list[list[str]]:
     return [
         [
             title(verdict),
+            str(len(verdict.ours)),
             spread(verdict.ours),
             f"{verdict.peer} {spread(verdict.theirs)}",
             f"**{ratio(verdict.ratio)}**",
@@ -73,7 +74,7 @@ def _lines(result: Result) -> list[list[str]]:
             others if verdict is verdicts[0] else "",
         ]
         for verdict in verdicts
-    ] or [[result.row.title, "", "", "", "", "", others]]
+    ] or [[result.row.title, "", "", "", "", "", "", others]]
 
 
 def _versions() -> dict[str, str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 OURS = "podslice"
+CLOSE_RACE = 15  # rounds, where five differ among themselves by more than the goal's margin
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +46,7 @@ class Suite:
     # Suspends those who wait, for goals so close that an idle Ray would tip them. Turns must be
     # short, or a suspended cluster takes its peers for dead.
     alone: bool = False
+    rounds: int = 5
 
 
 class Contender:

@@ -45,7 +45,7 @@ def test_a_ratio_is_of_medians_against_the_best_peer_without_the_warm_up(bench, 
     verdicts = result.verdicts()
     assert [(v.peer, v.ratio, v.holds) for v in verdicts] == [("near", 2, True), ("near", 2, False)]
     line = "2.00 s (1.00-3.00) | near 4.00 s (4.00-90.00) | **2.00x** | 2x | yes | far 9.00 s |"
-    assert line in bench.report.markdown([result], 3)
+    assert f"| Work | 3 | {line}" in bench.report.markdown([result])
     assert "|###! 2.00x" in bench.chart.text(verdicts)
 
 

@@ -1,6 +1,6 @@
 """A float32 sum between two hosts."""
 
-from bench.suite import OURS, Goal, Row, Suite
+from bench.suite import CLOSE_RACE, OURS, Goal, Row, Suite
 
 
 def _row(size: str, count: int, repeats: int, ratio: float) -> Row:
@@ -15,4 +15,5 @@ SUITE = Suite(
         _row("1 MB", 1 << 20, 50, 1 / 3),
         _row("64 MB", 64 << 20, 5, 1 / 3),
     ),
+    rounds=CLOSE_RACE,
 )

@@ -1,6 +1,6 @@
 """Sharded saves and restores."""
 
-from bench.suite import OURS, Goal, Row, Suite
+from bench.suite import CLOSE_RACE, OURS, Goal, Row, Suite
 from bench.suites.checkpoints.workload import gpt2, small_tensors
 
 _CHECKPOINTERS = {
@@ -28,6 +28,7 @@ GPT2 = Suite(
         Row("GPT-2, rows to columns", "time_restore", (Goal(_PEERS, 1.5),), ("columns", "warm")),
     ),
     gpt2,
+    rounds=CLOSE_RACE,
 )
 SMALL_TENSORS = Suite(
     _CHECKPOINTERS | {"DTensor": f"{__name__}.dtensor:DTensorPerTensor"},

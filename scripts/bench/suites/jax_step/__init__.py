@@ -1,6 +1,6 @@
 """What podslice, and a save in every 50 steps, add to a JAX training step."""
 
-from bench.suite import OURS, Goal, Row, Suite
+from bench.suite import CLOSE_RACE, OURS, Goal, Row, Suite
 
 SUITE = Suite(
     {
@@ -11,4 +11,5 @@ SUITE = Suite(
     (Row("JAX step, saving every 50", "time_step", (Goal(("bare JAX",), 1 / 1.05),)),),
     lambda folder: folder / "final-loss",
     alone=True,
+    rounds=CLOSE_RACE,
 )

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from bench.suite import Contender, Goal, Row, Suite
+from bench.suite import CLOSE_RACE, Contender, Goal, Row, Suite
 
 MODEL, BATCH = "model", "batch.npz"
 _EXPORT_SECONDS = 600
@@ -55,4 +55,5 @@ SUITE = Suite(
     {_JAX: f"{__name__}.ours:OnJax", _NUMPY: f"{__name__}.ours:OnNumPy", **_PEERS},
     (Row("ResNet-50, batch 8", "classify", _GOALS),),
     _export,
+    rounds=CLOSE_RACE,
 )
