@@ -1,15 +1,16 @@
 """A message as the arguments of a Ray call."""
 
+import io
 import pickle
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from ray import cloudpickle
+from ray import ObjectRef, cloudpickle
+from ray.actor import ActorHandle
 
 from cluster.core.errors import InvalidArgumentError
-from cluster.runtime.transport import Message, Unreadable
+from cluster.runtime.transport import Message
 
 _SLICE_BYTES = 96 << 10  # Ray carries an argument of under 100 KiB inside the call
 _MOST_BYTES_PACKED = 512 << 10  # past this the object store is quicker
@@ -19,7 +20,7 @@ def pack(message: Message) -> Sequence[Message | bytes]:
     """A list of small arrays goes as bytes, past Ray's serializer and its object store."""
     arrays = [] if message.payload is None else message.payload
     if type(arrays) is not list or not all(map(_is_plain, arrays)):
-        return (message._replace(payload=_Sealed(message.payload)),)
+        return (message._replace(payload=Sealed.of(message.payload)),)
     if sum(each.nbytes for each in arrays) > _MOST_BYTES_PACKED:
         return (message,)
     parts = message.payload and [(each.shape, each.dtype.char, each.tobytes()) for each in arrays]
@@ -28,7 +29,7 @@ def pack(message: Message) -> Sequence[Message | bytes]:
 
 
 def unpack(packed: Sequence[Any]) -> Message:
-    """Its arrays are read-only, whichever way they came."""
+    """Its arrays are read-only, whichever way they came. Its payload may be `Sealed`."""
     if isinstance(packed[0], Message):
         return packed[0]
     *head, parts = pickle.loads(b"".join(packed))
@@ -39,24 +40,47 @@ def _is_plain(value: Any) -> bool:
     return type(value) is np.ndarray and value.dtype.isbuiltin == 1 and not value.dtype.hasobject
 
 
-@dataclass(frozen=True, slots=True)
-class _Sealed:
-    """Ray would drop a message that its receiver cannot unpickle, and leave that host waiting."""
+class Sealed(NamedTuple):
+    """Pickling runs the user's code, which belongs on the thread that makes the collective call.
 
-    payload: Any
+    On one of Ray's, it could wait for that thread's locks, and its errors would go unheard.
+    """
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        buffers: list[pickle.PickleBuffer] = []
+    data: bytes
+    buffers: list[Any]  # of large arrays, which Ray then need not copy
+    handles: list[Any]  # Ray counts the references that it can see
+
+    @classmethod
+    def of(cls, payload: Any) -> "Sealed":
+        file, buffers = io.BytesIO(), list[Any]()
+        pickler: Any = _Pickler(file, 5, buffers.append)  # type: ignore[no-untyped-call]
+        pickler.handles = []
         try:
-            return _unseal, (cloudpickle.dumps(self.payload, 5, buffers.append), buffers)
+            pickler.dump(payload)
         except (TypeError, pickle.PicklingError) as error:
             raise InvalidArgumentError(
                 f"this value cannot be sent to other hosts: {error}. Send plain data"
             ) from None
+        return cls(file.getvalue(), buffers, pickler.handles)
+
+    def open(self) -> Any:
+        unpickler = _Unpickler(io.BytesIO(self.data), buffers=self.buffers)
+        unpickler.handles = self.handles
+        return unpickler.load()
 
 
-def _unseal(data: bytes, buffers: list[Any]) -> Any:
-    try:
-        return pickle.loads(data, buffers=buffers)
-    except Exception as error:
-        return Unreadable(repr(error))
+class _Pickler(cloudpickle.Pickler):
+    handles: list[Any]
+
+    def persistent_id(self, value: Any) -> int | None:
+        if not isinstance(value, (ObjectRef, ActorHandle)):
+            return None
+        self.handles.append(value)
+        return len(self.handles) - 1
+
+
+class _Unpickler(pickle.Unpickler):
+    handles: list[Any]
+
+    def persistent_load(self, number: int) -> Any:
+        return self.handles[number]

@@ -74,7 +74,7 @@ class Streams:
                     yield item
                     del item
                     unanswered.pop().put(True)
-        finally:  # also when Ray drops the stream, as it does if an item will not pickle
+        finally:  # also when Ray drops the stream, as it does if it cannot store an item
             with self._lock:
                 del self._open[peer], self._calls[peer]
             while not waiting.empty():

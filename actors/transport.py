@@ -9,9 +9,8 @@ from ray.exceptions import RayActorError
 
 from actors import save_task
 from actors.hosts import HostCalls, death
-from actors.packing import pack
+from actors.packing import Sealed, pack
 from actors.streams import Streams
-from cluster.core.errors import InvalidArgumentError
 from cluster.runtime.failure import LostError
 from cluster.runtime.keeper import KeeperLink
 from cluster.runtime.save_task import SaveReport, SaveRequest
@@ -69,12 +68,11 @@ class RayTransport(HostCalls):
         except LostError:
             return  # the system actor reports the death, and releases whoever waits
         packed = pack(message)
-        if len(packed) == 1 and self.streams.write(host, packed[0]):
-            return
-        try:
+        if len(packed) > 1 or not self.streams.write(host, packed[0]):
             peer.deliver.remote(*packed)
-        except InvalidArgumentError as error:
-            raise error.with_traceback(None) from None  # Ray's frames would bury the user's
+
+    def open(self, payload: Any) -> Any:
+        return payload.open() if type(payload) is Sealed else payload
 
     def run_save_task(self, request: SaveRequest) -> SaveReport:
         fenced = replace(request, office=self._driver.office)

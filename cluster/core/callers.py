@@ -1,5 +1,6 @@
 """Tells the user's code from podslice's own, so that messages point at the user's lines."""
 
+import contextlib
 import os
 import sys
 from types import FrameType
@@ -9,7 +10,8 @@ _OWN_FOLDERS = tuple(os.path.join(_ROOT, package, "") for package in ("cluster",
 
 
 def is_own(filename: str) -> bool:
-    return filename.startswith(_OWN_FOLDERS)
+    # contextlib wraps some of our methods.
+    return filename.startswith(_OWN_FOLDERS) or filename == contextlib.__file__
 
 
 def user_line() -> str:

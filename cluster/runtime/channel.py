@@ -23,7 +23,7 @@ from cluster.core.errors import (
 from cluster.layout.routes import FAN
 from cluster.runtime.failure import Failure
 from cluster.runtime.mailbox import Mailbox, ReleasedError
-from cluster.runtime.transport import Message, Transport, Unreadable, call_all
+from cluster.runtime.transport import Message, Transport, call_all
 
 T = TypeVar("T")
 END = "the end of its function"
@@ -82,15 +82,7 @@ class Channel:
             self._broken = self._hang(signature, missing)
         if self._broken is not None:
             raise self._broken
-        payloads = {source: arrived[source].payload for source in sources}
-        for source, payload in payloads.items():
-            if type(payload) is Unreadable:
-                raise InvalidArgumentError(
-                    f"what host {source} sent in {signature} could not be loaded on host "
-                    f"{self.host}: {payload.cause}. Install what it needs on every node, or send "
-                    "plain data"
-                )
-        return payloads
+        return {source: self._open(arrived[source]) for source in sources}
 
     def announce(self, signature: str) -> None:
         """Take a turn without waiting, so that a host in any other call sees the disagreement."""
@@ -107,6 +99,16 @@ class Channel:
             message = Message(self.run, self.name, sequence, self.host, signature, payload)
             self._peers.send(peer, message)
         return sequence
+
+    def _open(self, message: Message) -> Any:
+        try:
+            return self._peers.open(message.payload)
+        except Exception as error:
+            raise InvalidArgumentError(
+                f"what host {message.sender} sent in {message.signature} could not be loaded on "
+                f"host {self.host}: {error!r}. Install what it needs on every node, or send plain "
+                "data"
+            ) from error
 
     def broadcast(self, signature: str, value: T, root: int = 0) -> T:
         """Whoever has the value passes it on, so that a large one does not swamp the root."""

@@ -115,5 +115,8 @@ class ThreadGang:
     def send(self, host: int, message: Message) -> None:
         self.hosts[host].deliver(message)
 
+    def open(self, payload: Any) -> Any:
+        return payload
+
     def run_save_task(self, request: SaveRequest) -> SaveReport:
         return run_save(request, self, self.keeper)

@@ -11,9 +11,9 @@ from cluster.checkpoint.bundle import BundleReader, Entries
 from cluster.checkpoint.excerpts import excerpts
 from cluster.core import boxes
 from cluster.core.boxes import Box
-from cluster.core.dtypes import Array
+from cluster.core.dtypes import Array, as_dtype
 from cluster.core.errors import ResourceExhaustedError
-from cluster.layout import Block, Layout
+from cluster.layout import Block, Layout, Mesh
 from cluster.runtime.channel import Channel
 from cluster.runtime.disks import Disks, Found
 from cluster.runtime.passing import Passing
@@ -71,22 +71,28 @@ class Loader:
     def _requests(self, kinds: list[Kind], duties: Duties) -> Iterator[tuple[str, Box, Array]]:
         """Makes this host's blocks, and says what it reads into each."""
         for number, kind in enumerate(kinds):
-            layout = self._device.layout(kind.sharding)
+            layout, dtype = self._layout(kind), as_dtype(kind.dtype)  # not an unpickled twin of it
+            assert isinstance(dtype, np.dtype)
             held = self._device.local_boxes(layout, kind.shape)
             shapes = {block: boxes.shape_of(box) for block, box in held.items()}
             pieces = duties.for_itself.get(number, []) if kind.is_passed_on else None
             reads = _reads(held, pieces)
             for name in kind.names:
                 try:
-                    blocks = {block: np.empty(shape, kind.dtype) for block, shape in shapes.items()}
+                    blocks = {block: np.empty(shape, dtype) for block, shape in shapes.items()}
                 except (MemoryError, ValueError):
                     raise self._too_large(name, kind) from None
-                self._tensors[name] = Shards(layout, kind.shape, kind.dtype, blocks)
+                self._tensors[name] = Shards(layout, kind.shape, dtype, blocks)
                 for block, box, within in reads:
                     yield name, box, blocks[block] if within is None else blocks[block][within]
 
+    def _layout(self, kind: Kind) -> Layout:
+        if kind.axes == tuple(self._device.mesh.axes.items()):
+            return self._device.layout(kind.sharding)
+        return Layout(Mesh(dict(kind.axes)), kind.sharding)
+
     def _too_large(self, name: str, kind: Kind) -> ResourceExhaustedError:
-        if self._first is not None:  # which has the largest blocks, and whose error counts
+        if self._first is not None:  # only it knows every piece, and its error comes first
             self._first.check_sizes(name)  # a damaged index may claim any size
         return ResourceExhaustedError(
             f"{name!r}, of shape {kind.shape}, does not fit in memory under the sharding "

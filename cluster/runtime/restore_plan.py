@@ -32,6 +32,7 @@ class Kind(NamedTuple):
     names: list[str]
     shape: Shape
     dtype: np.dtype[Any]
+    axes: tuple[tuple[str, int], ...]  # under JAX, not always those of the job's mesh
     sharding: Sharding
     is_passed_on: bool  # in part, at least
 
@@ -55,7 +56,7 @@ class Plan:
         self._burdens = [(0, host) for host in range(hosts.count)]  # a heap, of bytes to pass on
         alike: dict[tuple[Any, ...], list[str]] = {}
         for name in sorted(layouts):
-            key = (reader.info(name), reader._tiling(name), layouts[name].sharding)
+            key = (reader.info(name), reader._tiling(name), layouts[name])
             alike.setdefault(key, []).append(name)
         for names in alike.values():
             self._add(names, layouts[names[0]])
@@ -77,7 +78,10 @@ class Plan:
                 direct.setdefault(host, []).append(position)
         for host, positions in direct.items() if passed_on else ():
             self.duties[host].for_itself[len(self.kinds)] = [tiling.pieces[at] for at in positions]
-        self.kinds.append(Kind(names, info.shape, info.dtype, layout.sharding, bool(passed_on)))
+        axes = tuple(layout.mesh.axes.items())
+        self.kinds.append(
+            Kind(names, info.shape, info.dtype, axes, layout.sharding, bool(passed_on))
+        )
         for name in names:
             self.needs[name] = self._deal(name, passed_on, direct) if passed_on else direct
 

@@ -13,7 +13,7 @@ from cluster.core.collector import no_full_collections
 from cluster.core.dtypes import DType, Shape
 from cluster.core.errors import InvalidArgumentError, NotFoundError
 from cluster.eager import Tensor
-from cluster.layout import Layout, Sharding, choose
+from cluster.layout import Layout, choose
 from cluster.runtime.channel import Channel
 from cluster.runtime.disks import Disks
 from cluster.runtime.loading import ChooseLayouts, Loader
@@ -34,7 +34,7 @@ class MismatchError(NotFoundError):
 class _Want(NamedTuple):
     shape: Shape
     dtype: DType
-    sharding: Sharding
+    layout: Layout
 
 
 class Restorer:
@@ -59,9 +59,7 @@ class Restorer:
         """Every tensor becomes a named variable. Returns their names."""
         # The order of patterns may come from a set, and so differ where it does not matter.
         told = sorted(map(repr, rules.items())) if isinstance(rules, Mapping) else rules is None
-        variables = self._device.variables.items()
-        wants = {name: _Want(v.shape, v.dtype, v.layout.sharding) for name, v in variables}
-        tensors = self._load(wants, told, lambda reader: self._variable_layouts(reader, rules))
+        tensors = self._load(told, lambda reader: self._variable_layouts(reader, rules))
         held = {}
         for name in list(tensors):
             with Naming("restore", name):
@@ -74,7 +72,10 @@ class Restorer:
     def like(self, like: Any) -> Any:
         leaves = named_leaves(like, self._jax)
         wants = {name: self._want(name, leaf) for name, leaf in leaves.items()}
-        tensors = self._load(wants, None, lambda reader: self._leaf_layouts(reader, wants))
+        kinds: dict[_Want, list[str]] = {}
+        for name in sorted(wants):
+            kinds.setdefault(wants[name], []).append(name)
+        tensors = self._load(kinds, lambda reader: self._leaf_layouts(reader, wants))
         values = {}
         for name in sorted(leaves):  # in one order, since JAX may move a leaf between hosts
             with Naming("restore", name):
@@ -86,14 +87,8 @@ class Restorer:
         opener = self._jax.open_node if self._jax else None
         return nests.map_with_paths(lambda at, _: values[leaf_name(at)], like, opener)
 
-    def _load(
-        self, wants: Mapping[str, _Want], rules: object, choose_layouts: ChooseLayouts
-    ) -> dict[str, Shards]:
-        kinds: dict[_Want, list[str]] = {}
-        for name in sorted(wants):
-            kinds.setdefault(wants[name], []).append(name)
-        told = [(w.shape, dtypes.name_of(w.dtype), w.sharding, kinds[w]) for w in kinds]
-        digest = hashlib.blake2b(repr((told, rules)).encode(), digest_size=6).hexdigest()
+    def _load(self, request: object, choose_layouts: ChooseLayouts) -> dict[str, Shards]:
+        digest = hashlib.blake2b(repr(request).encode(), digest_size=6).hexdigest()
         signature = f"restore({self._path!r}, names, types and shardings {digest})"
         loader = Loader(self._device, self._channel, self._disks)
         return loader.load(signature, self._path, choose_layouts)
@@ -112,6 +107,7 @@ class Restorer:
         return array[()] if isinstance(leaf, np.generic) else array
 
     def _variable_layouts(self, reader: Reader, rules: choose.ShardingRules) -> dict[str, Layout]:
+        """Host 0's variables count, since a run that failed may have left the hosts unlike."""
         mesh, variables = self._device.mesh, self._device.variables
         infos = {name: reader.info(name) for name in reader.keys()}  # noqa: SIM118
         shapes = {name: i.shape for name, i in infos.items() if isinstance(i.dtype, np.dtype)}
@@ -135,13 +131,13 @@ class Restorer:
         self._check_names(reader, wants)
         for name, want in wants.items():
             self._check_type(reader, name, want)
-        return {name: self._device.layout(want.sharding) for name, want in wants.items()}
+        return {name: want.layout for name, want in wants.items()}
 
     def _want(self, name: str, leaf: Any) -> _Want:
         if self._jax and self._jax.owns(leaf):
             with Naming("restore", name):
                 target = self._targets[name] = self._jax.target(leaf)
-                return _Want(target.shape, dtypes.as_dtype(target.dtype), target.layout.sharding)
+                return _Want(target.shape, dtypes.as_dtype(target.dtype), target.layout)
         typed = dtypes.as_array(leaf) if type(leaf) in _SCALARS else leaf
         if not (hasattr(typed, "shape") and hasattr(typed, "dtype")):
             raise InvalidArgumentError(
@@ -151,7 +147,7 @@ class Restorer:
         shape = tuple(map(int, typed.shape))
         with Naming("restore", name):
             layout = Layout.for_shape(self._device.mesh, _sharding(leaf) or (), shape)
-            return _Want(shape, dtypes.as_dtype(typed.dtype), layout.sharding)
+            return _Want(shape, dtypes.as_dtype(typed.dtype), layout)
 
     def _check_names(self, reader: Reader, wanted: Mapping[str, Any]) -> None:
         stored = set(reader.keys())

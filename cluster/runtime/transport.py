@@ -19,12 +19,6 @@ class Message(NamedTuple):
     payload: Any
 
 
-class Unreadable(NamedTuple):
-    """Stands for a payload that could not be unpickled where it arrived."""
-
-    cause: str
-
-
 class HostGroup(Protocol):
     """Every host of a job."""
 
@@ -57,6 +51,10 @@ class Transport(HostGroup, Protocol):
 
     def send(self, host: int, message: Message) -> None:
         """Put `message` in that host's mailbox, without waiting."""
+        ...
+
+    def open(self, payload: Any) -> Any:
+        """What was sent, from the payload of a message in the mailbox."""
         ...
 
     def run_save_task(self, request: "SaveRequest") -> "SaveReport": ...

@@ -4,12 +4,14 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from actors.packing import pack, unpack
+from actors.packing import Sealed, pack, unpack
 from cluster.runtime.transport import Message
 
 
 def carried(packed):
-    return unpack(pickle.loads(pickle.dumps(packed, 5)))
+    message = unpack(pickle.loads(pickle.dumps(packed, 5)))
+    is_sealed = isinstance(message.payload, Sealed)
+    return message._replace(payload=message.payload.open()) if is_sealed else message
 
 
 @pytest.mark.parametrize(

@@ -80,6 +80,19 @@ def test_a_value_that_will_not_unpickle_is_named(job, prepare):
         job.run(program)
 
 
+def test_a_value_is_pickled_and_unpickled_on_the_programs_thread(job):
+    class Threads:
+        def __reduce__(self):
+            return (lambda sender: (sender, threading.get_ident())), (threading.get_ident(),)
+
+    def program(worker):
+        talk_until_streaming(worker)
+        return threading.get_ident(), worker.broadcast(Threads() if worker.index == 0 else None)
+
+    (first, _), (second, heard) = job.run(program)
+    assert heard == (first, second)
+
+
 def test_a_reference_and_an_array_survive_a_broadcast(job):
     def program(worker):
         talk_until_streaming(worker)

@@ -1,6 +1,7 @@
 """What a restore reads from storage, sends between hosts, and adds to memory."""
 
 import pickle
+import re
 import tracemalloc
 from collections import Counter
 
@@ -159,16 +160,27 @@ def test_any_stored_cut_is_restored_onto_any_layout(thread_job, tmp_path_factory
         pytest.param(lambda w, at: w.restore(at, {"a": np.zeros(4 + w.index)}), id="shapes"),
         pytest.param(lambda w, at: w.restore(at, sharding={"a": ROWS[: w.index]}), id="rules"),
         pytest.param(lambda w, at: w.restore(at, sharding=[None, "auto"][w.index]), id="auto"),
-        pytest.param(
-            lambda w, at: [w.variable("a", np.zeros(4), ROWS[: w.index]), w.restore(at)],
-            id="variables",
-        ),
     ],
 )
 def test_hosts_that_ask_for_different_things_are_told(thread_job, tmp_path, call):
     checkpoint.write(tmp_path / "ckpt", {"a": np.ones(4), "b": np.ones(4)})
-    with pytest.raises(errors.FailedPreconditionError, match="names, types and shardings"):
+    with pytest.raises(
+        errors.FailedPreconditionError, match=f"shardings .* at {re.escape(__file__)}"
+    ):
         thread_job(hosts=2).run(call, tmp_path / "ckpt")
+
+
+def test_a_restore_mends_variables_that_a_failed_run_left_unlike(thread_job, tmp_path):
+    def diverge(worker):
+        worker.variable(f"only_{worker.index}", np.zeros(2))
+        worker.variable("a", np.zeros(4), ROWS[worker.index :])
+
+    checkpoint.write(tmp_path / "ckpt", {"a": np.arange(4.0)})
+    job = thread_job(hosts=2)
+    job.run(diverge)
+    job.restore(tmp_path / "ckpt")
+    assert job.run(lambda worker: worker.variables["a"].layout.sharding) == [ROWS] * 2
+    np.testing.assert_array_equal(job.get("a"), np.arange(4.0))
 
 
 def test_a_restore_adds_little_beyond_its_result_and_does_not_creep(
