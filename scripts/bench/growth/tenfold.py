@@ -20,7 +20,7 @@ from bench.results import duration
 from cluster import start
 
 DEVICES_PER_HOST = 2
-ROUNDS = 3
+ROUNDS = 9  # the first few still pay for memory that the allocator keeps from then on
 _SAMPLE_SECONDS = 0.1
 
 
