@@ -68,7 +68,9 @@ class RayTransport(HostCalls):
         except LostError:
             return  # the system actor reports the death, and releases whoever waits
         packed = pack(message)
-        if len(packed) > 1 or not self.streams.write(host, packed[0]):
+        # Between nodes, an item that goes through the object store can take Ray a second to find.
+        is_quick = len(packed) == 1 and (isinstance(packed[0], bytes) or self.keeper is None)
+        if not (is_quick and self.streams.write(host, packed[0])):
             peer.deliver.remote(*packed)
 
     def open(self, payload: Any) -> Any:

@@ -48,6 +48,20 @@ def test_sums_are_right_as_streams_begin_and_end_and_arrays_are_reused(job):
     assert job.run(program) == [{False, True}] * 2
 
 
+def test_between_nodes_only_small_arrays_are_streamed(job):
+    def program(worker):
+        peers, items = worker._current.get().channels["main"]._peers, []
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(peers.streams, "write", lambda _, item: items.append(item))
+            for keeper in (None, "on another node"):
+                patch.setattr(peers, "keeper", keeper)
+                for size in (1000, 1_000_000):
+                    worker.all_reduce(np.ones(size))
+        return [type(item).__name__ for item in items]
+
+    assert job.run(program) == [["bytes", "Message", "bytes"]] * 2
+
+
 def test_an_idle_stream_gives_back_its_threads(job):
     job.run(talk_until_streaming)
     deadline = time.monotonic() + 30
