@@ -27,7 +27,7 @@ from cluster.spmd.router import Router
 
 BATCH_BYTES = 16 << 20
 _CHUNKS_PER_BATCH = 4
-_ROOM = 1.5  # in batches: what a host takes in one exchange
+_ROOM = 1.25  # in batches: what a host takes in one exchange
 _LEAST_CHUNK_BYTES = 16 << 10
 _BYTES_PER_PART = 512  # Python's, which outweigh a small part's own
 

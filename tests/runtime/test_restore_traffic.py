@@ -99,10 +99,19 @@ def test_no_exchange_floods_a_host(thread_job, tmp_path, monkeypatch, hosts, old
     job.save(tmp_path / "ckpt")
     job.put("w", -array, new)
     traffic, loads = watch_traffic(job), Counter()
+    placed, place = Counter(), passing.Passing._place
+
+    def counting(self, parcels):
+        parcels = list(parcels)
+        placed[self._channel.host] += sum(part.size for each in parcels for *_, part in each.parts)
+        place(self, parcels)
+
+    monkeypatch.setattr(passing.Passing, "_place", counting)
     job.restore(tmp_path / "ckpt")
     for sequence, sender, receiver, size in traffic:
         loads.update({(sequence, "from", sender): size, (sequence, "to", receiver): size})
-    assert batch / 10 < max(loads.values()) <= 1.5 * batch
+    assert batch / 10 < max(loads.values()) <= 1.25 * batch
+    assert placed == dict.fromkeys(range(hosts), array.size // hosts if new else array.size)
     np.testing.assert_array_equal(job.get("w"), array)
 
 
