@@ -13,6 +13,7 @@ from cluster.checkpoint.storage import URL
 from cluster.core.errors import DataLossError, InvalidArgumentError
 from cluster.core.protos.graph_pb2 import GraphDef
 from cluster.core.protos.saved_model_pb2 import AssetFileDef, MetaGraphDef, TensorInfo
+from cluster.graph.codec import copy_of
 
 _INIT_SIGNATURE = "__saved_model_init_op"
 OP_SIGNATURES = (_INIT_SIGNATURE, "__saved_model_train_op")
@@ -99,8 +100,7 @@ def following(meta: MetaGraphDef, old: GraphDef, new: GraphDef) -> MetaGraphDef:
     if not changed:
         return meta
     gone = {name for name in changed if name not in ops}
-    kept = MetaGraphDef()
-    kept.CopyFrom(meta)
+    kept = copy_of(meta)
     for key, collection in meta.collection_def.items():
         if key in _INIT_COLLECTIONS:
             continue  # a model that has lost its init op should fail, not run without it

@@ -50,7 +50,7 @@ class Transport(HostGroup, Protocol):
         ...
 
     def send(self, host: int, message: Message) -> None:
-        """Put `message` in that host's mailbox, without waiting."""
+        """Put `message` in that host's mailbox, without waiting for that host."""
         ...
 
     def open(self, payload: Any) -> Any:
