@@ -36,6 +36,7 @@ class CheckpointsConfig(Section):
     directory: values.Filled
     keep: values.Positive | None = None
     keep_every: values.Positive | None = None
+    may_change: tuple[values.Filled, ...] = ()
 
 
 class ContextConfig(Section):
@@ -112,6 +113,7 @@ class JobConfig(Section):
     restarts: values.Count = 0
     init_timeout: values.Seconds = 300.0
     hang_timeout: values.Seconds = 1800.0
+    heartbeat_timeout: values.Seconds = 60.0
     env: dict[values.VariableName, values.Text] = {}
     runtime_env: dict[str, Any] = {}
     resources: dict[values.ResourceName, values.Amount] | None = None
