@@ -1,0 +1,91 @@
+"""Other tools' checkpoints, laid out as Orbax and PyTorch document them."""
+
+import io
+import pickle
+import zipfile
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cluster.checkpoint import foreign
+from cluster.checkpoint.foreign import describe_foreign
+from cluster.checkpoint.local_disk import LocalDisk
+
+
+def zipped(name):
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        archive.writestr(name, pickle.dumps({}))
+    return content.getvalue()
+
+
+ZIP = zipped("archive/data.pkl")
+LEGACY = pickle.dumps(0x1950A86A20F9469CFC6C, 2) + pickle.dumps(1001, 2)
+STEP = ["_CHECKPOINT_METADATA", "default/_METADATA"]
+RUN = [f"{step}/{file}" for step in (100, 500) for file in STEP]
+FOREIGN = [
+    pytest.param(RUN, "", "an Orbax run (steps 100, 500)", id="run"),
+    pytest.param(RUN, "500", "an Orbax checkpoint", id="step"),
+    pytest.param(RUN, "500/default", "an item of an Orbax", id="item"),
+    pytest.param(RUN, "500/default/_METADATA", "part of an item of an Orbax", id="file-of-an-item"),
+    pytest.param(["7/orbax.checkpoint"], "", "an Orbax run (step 7)", id="v1"),
+    pytest.param(["7/state/_METADATA"], "", "an Orbax run (step 7)", id="step-with-no-marker"),
+    pytest.param(["step_0020/_CHECKPOINT_METADATA"], "", "Orbax run (step 20)", id="step-prefix"),
+    pytest.param(["9.orbax-checkpoint-tmp-3/a"], "", "Orbax run (step 9, unfinished)", id="torn"),
+    pytest.param({"_METADATA": b"{}", "checkpoint": b"\x82\xa1"}, "", "Orbax", id="msgpack"),
+    pytest.param([".metadata", "__0_0.distcp"], "", "a PyTorch distributed", id="distributed"),
+    pytest.param(["step-100/.metadata"], "", "PyTorch distributed checkpoint (in step-100)"),
+    pytest.param({"model.pt": ZIP}, "model.pt", "a PyTorch file", id="pt"),
+    pytest.param({"model.pt": ZIP[:9]}, "model.pt", "a PyTorch file", id="truncated-pt"),
+    pytest.param({"weights": LEGACY}, "weights", "a PyTorch file", id="legacy-pickle"),
+    pytest.param({"pytorch_model.bin": LEGACY}, "", "(pytorch_model.bin,", id="bin"),
+    pytest.param({"epoch=1-step=9.ckpt": ZIP}, "", "a PyTorch checkpoint", id="lightning"),
+    pytest.param({"checkpoint-5/training_args.bin": ZIP}, "", "PyTorch", id="trainer"),
+    pytest.param({"checkpoint_000003/model.pth": ZIP}, "", "PyTorch", id="ray-train"),
+]
+
+
+def lay_out(folder, files):
+    for name in files:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(files[name] if isinstance(files, dict) else b"{}")
+
+
+@pytest.mark.parametrize(("files", "path", "words"), FOREIGN)
+def test_each_format_is_named(tmp_path, files, path, words):
+    lay_out(tmp_path, files)
+    assert words in describe_foreign(str(tmp_path / path))
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        pytest.param([], id="empty"),
+        pytest.param(["ckpt-1.index", "ckpt-1.data-00000-of-00001", "checkpoint"], id="bundle"),
+        pytest.param({"tokens.bin": bytes(99), "model.ckpt": zipped("a.npy")}, id="other-content"),
+        pytest.param({"data/train.pt": ZIP, "2024/notes.txt": b""}, id="a-data-set"),
+    ],
+)
+def test_other_files_are_not_foreign(tmp_path, files):
+    lay_out(tmp_path, files)
+    assert describe_foreign(str(tmp_path)) is None
+    assert describe_foreign(str(tmp_path / "absent.pt")) is None
+
+
+def test_a_large_directory_takes_few_listings(tmp_path, monkeypatch):
+    lay_out(tmp_path, [f"log-{n}/events/a" for n in range(200)])
+    listed, names_in = [], LocalDisk.names_in
+    monkeypatch.setattr(LocalDisk, "names_in", lambda *a: listed.append(a) or names_in(*a))
+    assert describe_foreign(str(tmp_path)) is None
+    assert len(listed) <= foreign.MAX_LISTINGS + 1
+    lay_out(tmp_path, RUN)
+    assert describe_foreign(str(tmp_path)) == "an Orbax run (steps 100, 500)"
+
+
+@settings(derandomize=True, deadline=None, max_examples=60, database=None)
+@given(start=st.sampled_from([b"", b"\x80\x02", ZIP[:30]]), rest=st.binary(max_size=600))
+def test_arbitrary_bytes_are_not_pytorchs(tmp_path_factory, start, rest):
+    file = tmp_path_factory.getbasetemp() / "arbitrary.bin"
+    file.write_bytes(start + rest)
+    assert describe_foreign(str(file)) is None
