@@ -17,10 +17,11 @@ Overrides = Annotated[
 ]
 
 
-def load_runnable(file: Path, overrides: list[str]) -> "JobConfig":
-    from cluster.config import load_config
+def load_runnable(file: Path, overrides: list[str], *, runs_here: bool = True) -> "JobConfig":
+    """A job that runs elsewhere is loaded again there, among the variables that count."""
+    from cluster.config.loading import Draft
 
-    config = load_config(file, overrides)
+    config = Draft(file, overrides).check(require_variables=runs_here)
     if config.program is None:
         raise InvalidArgumentError(
             f"{file} names no program to run. Add a line such as `program: train.py:main`."

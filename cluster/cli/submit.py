@@ -28,7 +28,7 @@ def submit(
     ] = True,
 ) -> None:
     """Send a launch file and its folder to a Ray cluster, and run it there."""
-    config = load_runnable(file, overrides or [])
+    config = load_runnable(file, overrides or [], runs_here=False)
     url = address or _address_from_environment()
     show_progress()
 

@@ -1,5 +1,6 @@
 """A launch file's values, with overrides applied, and the place where each was written."""
 
+import copy
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
@@ -23,17 +24,18 @@ _SCALARS: tuple[tuple[str, Callable[[str], object]], ...] = (
     (rf"[-+]?(\.[0-9]+|{_DIGITS}(\.[0-9]*)?)([eE][-+]?[0-9]+)?", float),
     (r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)", lambda text: float(text.replace(".", ""))),
 )
-_VARIABLE_SECTIONS = (("env",), ("runtime_env", "env_vars"))
-_SECTIONS_WITH_DOTTED_KEYS = (*_VARIABLE_SECTIONS, ("resources",))
+DIRECTORY: KeyPath = ("checkpoints", "directory")
+VARIABLE_SECTIONS = (("runtime_env", "env_vars"), ("env",))  # the later one wins
+_SECTIONS_WITH_DOTTED_KEYS = (*VARIABLE_SECTIONS, ("resources",))
 
 
 def _is_verbatim(path: KeyPath) -> bool:
-    return path == ("name",) or path[:-1] in _VARIABLE_SECTIONS
+    return path == ("name",) or path[:-1] in VARIABLE_SECTIONS
 
 
 def _resolve(text: str, path: KeyPath = ()) -> object:
     """What an unquoted value means at `path`."""
-    is_folder = path == ("checkpoints", "directory") and not re.fullmatch(_NULL, text)
+    is_folder = path == DIRECTORY and not re.fullmatch(_NULL, text)
     if _is_verbatim(path) or is_folder:
         return text
     return next((read(text) for form, read in _SCALARS if re.fullmatch(form, text)), text)
@@ -57,6 +59,33 @@ class Document:
             reason = f"expected lines of KEY: VALUE, with a space after the colon, not {found}"
             raise refusal(Problem(root.place, reason))
         self.data = self._value(root, ())
+
+    def copy(self) -> "Document":
+        twin = copy.copy(self)
+        twin.data, twin.problems = dict(self.data), list(self.problems)
+        return twin
+
+    def get(self, path: KeyPath) -> object:
+        """The value at `path`, or None."""
+        value: object = self.data
+        for key in path:
+            value = dict(value) if isinstance(value, BaseModel) else value
+            value = value.get(key) if isinstance(value, Mapping) else None
+        return value
+
+    def put(self, path: KeyPath, value: object, place: Place | None = None) -> None:
+        """Sets a key of a mapping that exists. Whatever held the old value is copied."""
+        parent: Any = self.data
+        for key in path[:-1]:
+            parent[key] = _editable(parent[key])
+            parent = parent[key]
+        parent[path[-1]] = value
+        if place is not None:
+            self._move(path, place)
+
+    def _move(self, path: KeyPath, place: Place) -> None:
+        self._places = {p: at for p, at in self._places.items() if p[: len(path)] != path}
+        self._places[path] = place
 
     def place_of(self, path: KeyPath) -> Place:
         """Where the key at `path` was written, or else the nearest key around it."""
@@ -92,8 +121,7 @@ class Document:
                 self._places[reached] = place
             parent[step] = _editable(child)
             parent = parent[step]
-        self._places = {p: at for p, at in self._places.items() if p[: len(reached)] != reached}
-        self._places[reached] = place
+        self._move(reached, place)
         parent[step] = self._override_value(typed, reached, place)
 
     def _override_value(self, typed: str, path: KeyPath, place: Place) -> object:

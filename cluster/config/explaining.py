@@ -8,7 +8,7 @@ from pydantic_core import ErrorDetails
 
 from cluster.config.document import Document
 from cluster.config.models import CheckpointsConfig, ContextConfig, HostRange, JobConfig, Section
-from cluster.config.problems import KeyPath, Problem, closest, did_you_mean, dotted
+from cluster.config.problems import MAX_SHOWN, KeyPath, Problem, closest, did_you_mean, dotted
 from cluster.config.values import wrong
 
 _SECTIONS: dict[KeyPath, type[Section]] = {
@@ -31,6 +31,7 @@ _OTHER_WORDS = {
     "env_vars": "env",
     "dir": "directory",
     "path": "directory",
+    "heartbeat": "heartbeat_timeout",
     "minimum": "min",
     "maximum": "max",
     "async": "asynchronous",
@@ -59,13 +60,20 @@ _DEPENDS_ON: dict[KeyPath, tuple[str, ...]] = {
 
 
 def explain(error: ValidationError, document: Document) -> Iterator[Problem]:
+    findings = []
     for finding in error.errors(include_url=False):
         path = tuple(step for step in finding["loc"] if step != "[key]")
-        place, text = document.place_of(path), _reason(finding, path)
+        findings.append((document.place_of(path), path, finding))
+    findings.sort(key=lambda each: each[0].order)
+    for place, path, finding in findings[:MAX_SHOWN]:
+        text = _reason(finding, path)
         causes = [p for p in document.overrides_under(*_DEPENDS_ON.get(path, ())) if p != place]
         if causes:
             text += f" (with {' and '.join(map(str, causes))})"
         yield Problem(place, text, path)
+    # These are only counted, and the search for a cure is slow.
+    for place, path, finding in findings[MAX_SHOWN:]:
+        yield Problem(place, finding["msg"], path)
 
 
 def _reason(finding: ErrorDetails, path: KeyPath) -> str:

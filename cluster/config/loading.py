@@ -1,58 +1,102 @@
 """From a file, a dict or a JobConfig, and overrides, to a checked JobConfig."""
 
-import logging
 import os
+from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from pydantic import ValidationError
 
-from cluster.config.document import Document
+from cluster.config import naming
+from cluster.config.document import DIRECTORY, VARIABLE_SECTIONS, Document
 from cluster.config.explaining import explain
 from cluster.config.models import JobConfig
-from cluster.config.problems import ConfigError, KeyPath, Place, Problem, brief, refusal
+from cluster.config.origin import Origin
+from cluster.config.problems import MAX_SHOWN, ConfigError, KeyPath, Place, Problem, brief, refusal
 from cluster.config.references import Reference
+from cluster.config.templates import Expansion, Scope
 from cluster.config.values import folder_safe
 from cluster.config.yaml_tree import read_text
 from cluster.core.errors import InvalidArgumentError, NotFoundError
 
-_GENERIC_STEMS = ("job", "config")
-# Ray names its copy of a folder by content, so a job named after it would lose its checkpoints
-# with every edit.
-_RAY_COPY_PREFIX = "_ray_pkg_"
-_UNNAMED = (
-    "%s has no name, so this job is called `job`, like every other such job on the cluster. "
-    "Add `name: ...` to keep its checkpoints apart from theirs."
-)
+Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | JobConfig
 
 
-def load_config(
-    source: str | os.PathLike[str] | Mapping[str, Any] | JobConfig, overrides: Sequence[str] = ()
-) -> JobConfig:
+def load_config(source: Source, overrides: Sequence[str] = ()) -> JobConfig:
     """Read and check a launch file, after applying each `KEY=VALUE` in turn.
 
     Raises one ConfigError that lists every problem.
     """
-    document, folder = _open(source)
-    for override in [overrides] if isinstance(overrides, str) else overrides:
-        document.override(override)
-    problems = [*document.problems, *_missing_files(document, folder)]
-    try:
-        config = JobConfig.model_validate(document.data)
-    except ValidationError as error:
-        raise refusal(*problems, *explain(error, document)) from None
-    if problems:
-        raise refusal(*problems)
-    config._folder = folder
-    return config
+    return Draft(source, overrides).check()
 
 
-def _open(source: object) -> tuple[Document, Path]:
-    if isinstance(source, JobConfig | Mapping):
+class Draft:
+    """A launch file as written, with its overrides: nothing is expanded or checked yet."""
+
+    def __init__(self, source: Source, overrides: Sequence[str] = ()) -> None:
+        self._document, self._origin = _open(source)
+        for override in [overrides] if isinstance(overrides, str) else overrides:
+            self._document.override(override)
+
+    def update(self, keys: Mapping[str, Any]) -> None:
+        """Replaces top-level keys with Python values."""
+        for key, value in keys.items():
+            self._document.put((key,), value, Place(f"keyword {key}", is_override=True))
+
+    @property
+    def directory_file(self) -> Path | None:
+        """The launch file, if it gives `checkpoints.directory` and nothing has replaced that."""
+        document = self._document
+        is_kept = not document.place_of(DIRECTORY).is_override
+        return self._origin.directory_file if is_kept and document.get(DIRECTORY) else None
+
+    def check(self, *, require_variables: bool = True) -> JobConfig:
+        """Without `require_variables`, an unset `${VARIABLE}` stays as it is written."""
+        document, folder = self._document.copy(), self._origin.folder
+        default = None if "name" in document.data else self._origin.default_name
+        name = str(document.data.setdefault("name", default))
+        is_unnamed_ray_job = default is not None and naming.is_ray_copy(folder)
+        scope = Scope(
+            None if is_unnamed_ray_job and name == naming.FALLBACK_NAME else name,
+            document.data.get("args"),
+            ChainMap(self._origin.variables, os.environ),
+            require_variables,
+        )
+        expansions = _expand(document, scope)
+        problems = [*document.problems, *_missing_files(document, folder)]
+        directory = expansions.get(DIRECTORY)
+        if is_unnamed_ray_job and directory and naming.is_relative(directory.text):
+            reason = naming.needs_name(directory.text, name)
+            problems.append(Problem(document.place_of(DIRECTORY), reason, DIRECTORY))
+        try:
+            config = JobConfig.model_validate(document.data)
+        except ValidationError as error:
+            raise refusal(*problems, *explain(error, document)) from None
+        if problems:
+            raise refusal(*problems)
+        config._origin = Origin(folder, default, self.directory_file, expansions, scope.used)
+        return config
+
+
+def escaped_for_ray(config: JobConfig) -> JobConfig:
+    """`config`, with its variables spelled so that Ray does not expand them a second time."""
+    document = Document(Place("config"))
+    document.data = {"env": config.env, "runtime_env": config.runtime_env}
+    for path, expansion in config._origin.expansions.items():
+        if expansion.for_ray != expansion.text:
+            document.put(path, expansion.for_ray)
+    return config.model_copy(update=document.data)
+
+
+def _open(source: object) -> tuple[Document, Origin]:
+    if isinstance(source, JobConfig):
+        return _reopen(source)
+    if isinstance(source, Mapping):
         document = Document(Place("config"))
         document.data = dict(source)
-        return document, source.folder if isinstance(source, JobConfig) else Path.cwd()
+        return document, Origin(default_name=naming.FALLBACK_NAME)
     if not isinstance(source, str | os.PathLike):
         raise ConfigError(f"a config is a path, a dict or a JobConfig, not {brief(source)}")
     place = Place(os.fspath(source))
@@ -60,13 +104,47 @@ def _open(source: object) -> tuple[Document, Path]:
     document = Document(place)
     document.read_yaml(read_text(path, place))
     folder = path.absolute().parent.resolve()
-    default_name = folder.name if path.stem in _GENERIC_STEMS else path.stem
-    if default_name.startswith(_RAY_COPY_PREFIX):
-        default_name = "job"
-        if "name" not in document.data and document.data.get("checkpoints"):
-            logging.getLogger("podslice").warning(_UNNAMED, source)
-    document.data.setdefault("name", folder_safe(default_name))
-    return document, folder
+    name = folder_safe(naming.default_name(path, folder))
+    return document, Origin(folder, name, folder / path.name)
+
+
+def _reopen(config: JobConfig) -> tuple[Document, Origin]:
+    """Undoes what `check` did, except to values that have been replaced since."""
+    document, origin = Document(Place("config")), config._origin
+    document.data = dict(config)
+    if not config.is_named:
+        origin = replace(origin, default_name=document.data.pop("name"))
+    for path, (template, *forms) in origin.expansions.items():
+        if document.get(path) not in forms:
+            origin = replace(origin, directory_file=None) if path == DIRECTORY else origin
+        elif template != document.get(path):
+            document.put(path, template)
+    return document, origin
+
+
+def _expand(document: Document, scope: Scope) -> dict[KeyPath, Expansion]:
+    """Expands the directory and the variables in place. The model reports what is not text."""
+    paths = [DIRECTORY]
+    for section in VARIABLE_SECTIONS:
+        if isinstance(variables := document.get(section), Mapping):
+            paths += [(*section, name) for name in variables]
+    expansions = {}
+    for path in paths:
+        value = document.get(path)
+        if not isinstance(value, str | os.PathLike) and type(value) is not int:
+            continue
+        name, text = str(path[-1]), str(value)
+        try:
+            found = scope.directory(text) if path == DIRECTORY else scope.variable(name, text)
+        except ValueError as error:
+            document.problems.append(Problem(document.place_of(path), str(error), path))
+            if len(document.problems) > MAX_SHOWN:
+                break
+            continue
+        if found.text != text:
+            document.put(path, found.text)
+        expansions[path] = found
+    return expansions
 
 
 def _missing_files(document: Document, folder: Path) -> Iterator[Problem]:

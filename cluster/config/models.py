@@ -19,6 +19,7 @@ from pydantic import (
 )
 
 from cluster.config import values
+from cluster.config.origin import Origin
 from cluster.core.errors import InvalidArgumentError
 from cluster.core.topology import Topology, parse_slice
 
@@ -36,7 +37,7 @@ class CheckpointsConfig(Section):
     directory: values.Filled
     keep: values.Positive | None = None
     keep_every: values.Positive | None = None
-    may_change: tuple[values.Filled, ...] = ()
+    may_change: values.ArgumentNames = ()
 
 
 class ContextConfig(Section):
@@ -97,7 +98,7 @@ def _most(hosts: int | HostRange | None) -> int | None:
 
 
 class JobConfig(Section):
-    """A checked launch file. The fields hold what was written, the properties what follows."""
+    """A checked launch file. The fields hold its keys, expanded; the properties what follows."""
 
     # A validator sees only the fields above its own, so the order matters.
     name: values.Name = "job"
@@ -122,12 +123,17 @@ class JobConfig(Section):
         values.DeviceType, Annotated[str | DeviceConfig, BeforeValidator(_device)]
     ] = {}
 
-    _folder: Path = PrivateAttr(default_factory=Path.cwd)
+    _origin: Origin = PrivateAttr(default_factory=Origin)
 
     @property
     def folder(self) -> Path:
         """The absolute folder that relative paths start from."""
-        return self._folder
+        return self._origin.folder
+
+    @property
+    def is_named(self) -> bool:
+        """Whether `name` was given, and is not a default."""
+        return "name" in self.model_fields_set and self.name != self._origin.default_name
 
     @property
     def topology(self) -> Topology:

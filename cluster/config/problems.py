@@ -22,6 +22,10 @@ class Place:
     line: int | None = None
     is_override: bool = False
 
+    @property
+    def order(self) -> tuple[bool, int]:
+        return self.is_override, self.line or 0
+
     def at(self, line: int) -> "Place":
         return self if self.is_override else Place(self.source, line)
 
@@ -42,7 +46,7 @@ class Problem:
 
 def refusal(*problems: Problem) -> ConfigError:
     """One error for all `problems`: those of the file in line order, then the overrides'."""
-    ordered = sorted(problems, key=lambda p: (p.place.is_override, p.place.line or 0))
+    ordered = sorted(problems, key=lambda p: p.place.order)
     lines = list(dict.fromkeys(map(str, ordered)))
     if len(lines) > MAX_SHOWN:
         lines[MAX_SHOWN:] = [f"... and {len(lines) - MAX_SHOWN} more problems"]

@@ -1,15 +1,16 @@
 """References to a user's code: `file.py:name` or `package.module:name`."""
 
-import hashlib
 import importlib
 import importlib.util
 import os
 import sys
+import sysconfig
 import threading
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
+from cluster.config import by_path
 from cluster.config.problems import did_you_mean
 from cluster.core.errors import InvalidArgumentError, NotFoundError
 
@@ -95,31 +96,30 @@ def _import_module(name: str, folder: Path) -> ModuleType:
 
 
 def _import_file(path: Path) -> ModuleType:
-    if str(path.parent) not in sys.path:
-        sys.path.insert(0, str(path.parent))
+    """Under a name by which a spawned child, which is given `sys.path`, can import it too."""
+    folder = str(path.parent)
+    if path.stem in sys.stdlib_module_names:
+        _put_behind_stdlib(folder)
+    elif folder not in sys.path:
+        sys.path.insert(0, folder)
+    return importlib.import_module(path.stem if _is_named(path) else by_path.module_name(path))
+
+
+def _put_behind_stdlib(folder: str) -> None:
+    """Or a child's own `import queue` would run a program that is called queue.py."""
+    others = [entry for entry in sys.path if os.path.realpath(entry) != folder]
+    stdlib = {sysconfig.get_path("stdlib"), sysconfig.get_config_var("DESTSHARED")}
+    end = max((at + 1 for at, entry in enumerate(others) if entry in stdlib), default=len(others))
+    sys.path[:] = [*others[:end], folder, *others[end:]]
+
+
+def _is_named(path: Path) -> bool:
+    """Whether importing the file's stem gives this file."""
     name = path.stem
-    if not _is_free_for(name, path):
-        name = f"_podslice_{hashlib.sha256(os.fsencode(path)).hexdigest()[:16]}"
-    if name in sys.modules:
-        return sys.modules[name]
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None
-    assert spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except BaseException:
-        sys.modules.pop(name, None)
-        raise
-    return module
-
-
-def _is_free_for(name: str, path: Path) -> bool:
-    """Whether `import name` means this file or nothing."""
+    if "." in name or name in sys.stdlib_module_names or by_path.module_name(path) in sys.modules:
+        return False
     if name in sys.modules:
         owner = getattr(sys.modules[name], "__file__", None)
-        return owner is not None and Path(owner).resolve() == path
-    if "." in name or name in sys.stdlib_module_names:
-        return False
-    spec = importlib.util.find_spec(name)
-    return spec is None or (spec.origin is not None and Path(spec.origin).resolve() == path)
+    else:
+        owner = getattr(importlib.util.find_spec(name), "origin", None)
+    return owner is not None and Path(owner).resolve() == path

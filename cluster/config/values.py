@@ -161,6 +161,26 @@ def _device_type(name: str) -> str:
     return name
 
 
+def _argument_names(value: object) -> tuple[str, ...]:
+    """From a list, or from one text with commas. A name need not be among `args`."""
+    names = value.split(",") if isinstance(value, str) and value else value
+    if names is None or names == "":
+        return ()
+    if not isinstance(names, list | tuple):
+        raise ValueError(wrong("names of args, as in [steps, optimizer.rate]", value))
+    return tuple(dict.fromkeys(map(_argument_name, names)))
+
+
+def _argument_name(written: object) -> str:
+    name = written.strip().removeprefix("args.") if isinstance(written, str) else ""
+    if written == "args" or "*" in name:
+        raise ValueError(f"{brief(written)} is no one argument; name each, as in [steps, rate]")
+    if not all(name.split(".")) or re.search(r"[\0=]|\$\{", name):
+        expected = "an argument's name, as in steps or optimizer.rate, or program"
+        raise ValueError(wrong(expected, written))
+    return name
+
+
 Whole = Annotated[int, BeforeValidator(_whole)]
 Positive = Annotated[Whole, Field(ge=1)]
 Count = Annotated[Whole, Field(ge=0)]
@@ -176,4 +196,5 @@ AxisName = Annotated[Text, AfterValidator(_axis_name)]
 AxisSize = Annotated[Whole, AfterValidator(_axis_size)]
 VariableName = Annotated[Text, AfterValidator(_variable_name)]
 ResourceName = Annotated[Filled, AfterValidator(_resource_name)]
+ArgumentNames = Annotated[tuple[str, ...], BeforeValidator(_argument_names)]
 DeviceType = Annotated[Text, AfterValidator(_device_type)]

@@ -120,6 +120,8 @@ def _syntax_problem(error: MarkedYAMLError, text: str, place: Place) -> Problem:
         cure = "put text with backslashes in single quotes"
     elif "quoted scalar" in str(error.context):
         last, cure = first, "close the quote that opens on this line"
+    elif "flow" in str(error.context) and "${" in lines[last]:
+        cure = 'between braces, a value that has ${...} needs quotes, as in "${SCRATCH}/lm"'
     elif "flow" in str(error.context):
         last, cure = first, "check the commas and the closing bracket of what opens on this line"
     elif "simple key" in str(error.context):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol, Self
 
 from cluster.config import JobConfig, load_config
+from cluster.config.loading import escaped_for_ray
 from cluster.core import dtypes
 from cluster.core.dtypes import Array
 from cluster.core.errors import FailedPreconditionError, InvalidArgumentError
@@ -108,8 +109,9 @@ class Job:
     def save(self, prefix: str | os.PathLike[str]) -> SaveReport:
         """Save every named variable, and return once the checkpoint is durable."""
         paths = self._paths()
+        target = paths.for_saving(prefix)
         paths.announce(prefix)
-        report: SaveReport = self._everywhere(partial(work.save, paths.for_writing(prefix)))[0]
+        report: SaveReport = self._everywhere(partial(work.save, target))[0]
         return report
 
     def restore(self, path: str | os.PathLike[str], sharding: ShardingRules = None) -> None:
@@ -124,7 +126,7 @@ class Job:
             self._gang.close()
 
     def _paths(self) -> Paths:
-        return Paths(os.getcwd(), self._home, self.config.name)
+        return Paths(os.getcwd(), self._home, self.config.name, self.config.is_named)
 
     def _everywhere(self, task: work.Work) -> list[Any]:
         gang = self._open()
@@ -150,13 +152,14 @@ def start(
     With `in_process` there is no Ray: the hosts are threads of this process.
     """
     config = load_config(config)
-    paths = Paths(str(config.folder), str(Path.home()), config.name)
+    paths = Paths(str(config.folder), str(Path.home()), config.name, config.is_named)
     if config.checkpoints is not None:
+        paths.for_saving(config.checkpoints.directory)  # a refusal comes before Ray starts
         paths.announce(config.checkpoints.directory)
     if not in_process:
         from cluster.job.supervisor import Supervisor
 
-        job = Job(Supervisor(config, paths, address), paths)
+        job = Job(Supervisor(escaped_for_ray(config), paths, address), paths)
         job.topology  # noqa: B018  (so that it can still be read once the job is closed)
         return job
     _refuse_without_ray(config, address)

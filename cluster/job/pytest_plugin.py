@@ -13,6 +13,9 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
+    from cluster.config import JobConfig
     from cluster.job.connection import Connection
 
 
@@ -33,25 +36,42 @@ def podslice_ray() -> Iterator[Connection]:
 
 
 @pytest.fixture
-def podslice_job(request: pytest.FixtureRequest) -> Iterator[Callable[..., Any]]:
+def podslice_job(
+    request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
+) -> Iterator[Callable[..., Any]]:
     """Start jobs that close when the test ends.
 
     podslice_job(hosts=2, devices_per_host=2)
     podslice_job("job.yaml", "args.steps=2")
     podslice_job({"hosts": 2}, mesh={"data": -1})
+
+    A checkpoint directory that only the launch file names is replaced by a temporary one.
     """
+    stand_ins: dict[tuple[Path, str], str] = {}
+
+    def load(source: Any, overrides: tuple[str, ...], keys: dict[str, Any]) -> JobConfig:
+        from cluster.config.loading import Draft, load_config
+
+        if source is None or isinstance(source, dict):
+            return load_config({**(source or {}), **keys}, overrides)
+        draft = Draft(source, overrides)
+        draft.update(keys)
+        if (file := draft.directory_file) is None:
+            return draft.check()
+        config = draft.check(require_variables=False)
+        assert config.checkpoints is not None
+        # By the real directory too, so that a sweep over ${args.rate} keeps its runs apart.
+        real = file, config.checkpoints.directory
+        if real not in stand_ins:
+            stand_ins[real] = str(tmp_path_factory.mktemp("checkpoints"))
+        return load_config(config, [f"checkpoints.directory={stand_ins[real]}"])
+
     with ExitStack() as jobs:
 
         def start_job(source: Any = None, /, *overrides: str, **keys: Any) -> Any:
-            from cluster.config import load_config
             from cluster.job.job import start
 
-            if source is None or isinstance(source, dict):
-                config = load_config({**(source or {}), **keys}, overrides)
-            else:
-                config = load_config(source, overrides)
-                # Loading a config checks it again, with the keys as given, never as text.
-                config = load_config(config.model_copy(update=keys))
+            config = load(source, overrides, keys)
             request.getfixturevalue("podslice_ray")
             return jobs.enter_context(start(config))
 

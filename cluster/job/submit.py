@@ -17,7 +17,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, TextIO
 
-from cluster.config import JobConfig
+from cluster.config import JobConfig, naming
 from cluster.config.references import Reference
 from cluster.core.errors import InvalidArgumentError, UnavailableError
 from cluster.job import local_ray, submit_files
@@ -103,9 +103,7 @@ def submit_job(
     """Ship the launch file's folder and podslice, and start `podslice run` on the cluster."""
     url = _url(address)
     files = _files_to_ship(config, file)
-    # The default name comes from the folder, which has another name on the cluster.
-    name = f"name={config.name}"
-    command = ["python", "-m", _ENTRY, "run", "--", file.name, *overrides, name]
+    command = ["python", "-m", _ENTRY, "run", "--", file.name, *overrides, *_name(config, file)]
     id = f"{config.job_name[:40]}-{secrets.token_hex(4)}"
     with tempfile.TemporaryDirectory(prefix="podslice-code-") as scratch:
         staging = Path(scratch)
@@ -122,6 +120,19 @@ def submit_job(
     return SubmittedJob(client, url, id)
 
 
+def _name(config: JobConfig, file: Path) -> list[str]:
+    """The override that names the job on the cluster, where its folder is called otherwise.
+
+    A folder's name tells projects apart. A stem such as train.yaml's does not.
+    """
+    if config.is_named or file.stem in naming.GENERIC_STEMS:
+        return [f"name={config.name}"]
+    directory = config.checkpoints.directory if config.checkpoints else None
+    if directory and not directory.startswith("${") and naming.is_relative(directory):
+        raise InvalidArgumentError(f"{file}: {naming.needs_name(directory, config.name)}")
+    return []
+
+
 def _url(address: str) -> str:
     url = address if "://" in address else f"http://{address}"
     if not url.startswith(("http://", "https://")) or address in ("auto", "local"):
@@ -135,7 +146,9 @@ def _files_to_ship(config: JobConfig, file: Path) -> dict[Path, int]:
     folder = config.folder
     excludes = list(config.runtime_env.get("excludes") or [])
     if config.checkpoints is not None:  # the job looks for its checkpoints elsewhere
-        directory = Path(os.path.normpath(folder / config.checkpoints.directory))
+        directory = Path(
+            os.path.normpath(folder / os.path.expanduser(config.checkpoints.directory))
+        )
         if directory.is_relative_to(folder):
             inside = submit_files.exact_pattern(directory.relative_to(folder)).removesuffix("/.")
             excludes += [f"{inside}/{name}" for name in submit_files.CHECKPOINT_FILES]
@@ -174,8 +187,8 @@ def _users_packages(config: JobConfig) -> dict[str, Any]:
     """The driver runs among the same packages as the workers."""
     packages = {key: config.runtime_env[key] for key in _PACKAGE_KEYS if key in config.runtime_env}
     for key, value in packages.items():
-        if isinstance(value, str) and (config.folder / value).is_file():
-            packages[key] = str(config.folder / value)
+        if isinstance(value, str) and (file := config.folder / os.path.expanduser(value)).is_file():
+            packages[key] = str(file)
     return packages
 
 

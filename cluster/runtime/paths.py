@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cluster.checkpoint.storage import URL
+from cluster.config.naming import needs_name
+from cluster.core.errors import InvalidArgumentError
 
 log = logging.getLogger("podslice")
 
@@ -22,6 +24,13 @@ class Paths:
     folder: str  # what relative paths start from
     home: str
     job_name: str
+    is_named: bool = True  # else other jobs may have the same name by default
+
+    def for_saving(self, path: str | os.PathLike[str]) -> str:
+        """`for_writing`, for a checkpoint: unnamed jobs must not resume from each other's."""
+        if not self.is_named and self.is_moved(path):
+            raise InvalidArgumentError(needs_name(path, self.job_name))
+        return self.for_writing(path)
 
     def for_writing(self, path: str | os.PathLike[str]) -> str:
         full = self._absolute(path)
@@ -34,6 +43,8 @@ class Paths:
     def for_reading(self, path: str | os.PathLike[str]) -> str:
         """Where `for_writing` put it, or else the file that was shipped with the job."""
         full, written = self._absolute(path), self.for_writing(path)
+        if not self.is_named:
+            return full  # it has saved nothing under its results
         return full if full != written and _exists(full) and not _exists(written) else written
 
     def is_moved(self, path: str | os.PathLike[str]) -> bool:
@@ -50,7 +61,7 @@ class Paths:
             return text
         if text == "~" or text.startswith("~/"):
             text = self.home + text[1:]
-        full = Path(self.folder, text)
+        full = Path(self.folder, os.path.expanduser(text))
         if ".." in full.parts and not _RAY_COPY.fullmatch(str(full)):
             full = full.parent.resolve() / full.name
         return str(full)

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from cluster.config import ConfigError, load_config
+from cluster.config import ConfigError, explaining, load_config
 from cluster.core.device_name import DeviceName
 from cluster.core.topology import parse_slice
 
@@ -164,6 +164,8 @@ BOMB = "args:\n  a0: &a0 {x: 1}\n" + "".join(
         ("hosts: 0", 1, "1 or more"),
         ("hosts: 9999\ndevices_per_host: 9999", 2, "limit"),
         ("init_timeout: 5m", 1, "no unit"),
+        ("heartbeat_timeout: 0", 1, "more than 0"),
+        ("heartbeat: 30", 1, "did you mean 'heartbeat_timeout'"),
         ("init_timeout: .nan", 1, "number of seconds"),
         ("backend: JAX", 1, "did you mean 'jax'"),
         ("platform: tpu", 1, "add backend: jax"),
@@ -254,9 +256,33 @@ def test_a_slip_is_refused_or_gives_a_usable_config(load, position, junk):
     assert load_config(config) == config
 
 
-def test_the_default_name_does_not_follow_rays_copy_of_the_folder(tmp_path, caplog):
-    file = tmp_path / "_ray_pkg_5f3a" / "job.yaml"
-    file.parent.mkdir()
-    file.write_text("checkpoints: {directory: runs}")
-    assert load_config(file).name == "job"
-    assert "Add `name: ...`" in caplog.text
+@pytest.mark.parametrize(
+    ("typed", "names"),
+    [
+        ("steps", ("steps",)),
+        ("args.steps, program", ("steps", "program")),
+        ("[args.opt.rate, opt.rate, removed]", ("opt.rate", "removed")),
+        ("null", ()),
+    ],
+)
+def test_may_change_is_a_tuple_of_names(load, typed, names):
+    text = "checkpoints:\n  directory: a\n"
+    from_file = load(f"{text}  may_change: {typed}")
+    for config in (from_file, load(text, f"checkpoints.may_change={typed}")):
+        assert load_config(config, ["checkpoints.keep=1"]).checkpoints.may_change == names
+
+
+@pytest.mark.parametrize("typed", ["true", "{steps: 1}", "[1]", "args", "'*'", "a..b", "steps=5"])
+def test_a_wrong_may_change_gets_an_example(load, typed):
+    with pytest.raises(ConfigError, match=r"job.yaml:3: checkpoints.may_change: .*as in \[?steps"):
+        load(f"checkpoints:\n  directory: a\n  may_change: {typed}")
+
+
+def test_cures_are_sought_only_for_the_problems_that_are_shown(load, monkeypatch):
+    searches, closest = [], explaining.closest
+    monkeypatch.setattr(explaining, "closest", lambda *a: searches.append(a) or closest(*a))
+    with pytest.raises(ConfigError) as caught:
+        load("hots: 1\n" + "".join(f"key{n}: 1\n" for n in range(1999)))
+    lines = str(caught.value).splitlines()
+    assert (len(lines), len(searches), lines[-1]) == (21, 20, "... and 1980 more problems")
+    assert lines[0].endswith("did you mean 'hosts'?")

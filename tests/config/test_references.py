@@ -1,9 +1,13 @@
+import importlib.util
 import json
 import pickle
 import sys
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from cluster.config import by_path
 from cluster.config.references import load_reference
 from cluster.core.errors import InvalidArgumentError, NotFoundError
 
@@ -60,3 +64,34 @@ def test_errors(folder, text, error, message):
     for _ in range(2):
         with pytest.raises(error, match=message):
             load_reference(text, folder)
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_child_process_finds_the_program_whatever_its_name(run_python, tmp_path, method):
+    stems = ["lr0.1", "my run", "größe.\u4e8c", "queue", "numpy", "__main__"]
+    (tmp_path / "my code").mkdir()
+    (tmp_path / "my code/sibling.py").write_text("MARK = '!'")
+    for stem in stems:
+        program = f"import sibling\ndef name():\n    return {stem!r} + sibling.MARK"
+        (tmp_path / f"my code/{stem}.py").write_text(program)
+    script = f"""
+        import multiprocessing
+        from concurrent.futures import ProcessPoolExecutor
+
+        if __name__ == "__main__":
+            import numpy
+            from cluster.config.references import load_reference
+
+            functions = [load_reference(stem + ".py:name", "my code") for stem in {stems!r}]
+            with ProcessPoolExecutor(1, multiprocessing.get_context({method!r})) as pool:
+                print(ascii([pool.submit(function).result() for function in functions]))
+    """
+    assert run_python(script).stdout == ascii([f"{stem}!" for stem in stems]) + "\n"
+
+
+@settings(derandomize=True, deadline=None, max_examples=40, database=None)
+@given(st.text("_2f. é\n", max_size=8))
+def test_a_modules_name_leads_back_to_its_file(tmp_path_factory, stem):
+    file = tmp_path_factory.getbasetemp() / f"a{stem}.py"
+    file.touch()
+    assert importlib.util.find_spec(by_path.module_name(file)).origin == str(file)

@@ -1,6 +1,10 @@
+from functools import partial
+from pathlib import Path
+
 import pytest
 
-from cluster.config import ConfigError
+from cluster.config import ConfigError, load_config
+from cluster.job import job as job_module
 
 
 def test_importing_the_plugin_is_light(run_python):
@@ -17,6 +21,38 @@ def test_a_file_takes_overrides_and_keys(podslice_job, tmp_path):
     (tmp_path / "job.yaml").write_text("program: train.py:main\nargs: {steps: 200}\n")
     job = podslice_job(tmp_path / "job.yaml", "args.steps=2", hosts=2)
     assert list(job.run_program()) == [(0, 2), (1, 2)]
+
+
+@pytest.fixture
+def directory_of(podslice_job, monkeypatch, tmp_path):
+    """The checkpoint directory of the config that the fixture starts, with hosts as threads."""
+    monkeypatch.setattr(job_module, "start", partial(job_module.start, in_process=True))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("ABSENT", raising=False)
+    Path("job.yaml").write_text("args: {rate: 1}\ncheckpoints:\n  directory: real-${args.rate}")
+    Path("unset.yaml").write_text("checkpoints:\n  directory: ${ABSENT}/real")
+    return lambda *args, **keys: podslice_job(*args, **keys).config.checkpoints.directory
+
+
+def test_a_files_own_directory_is_replaced(directory_of, tmp_path_factory):
+    stand_in = directory_of("job.yaml")
+    assert Path(stand_in).parent == tmp_path_factory.getbasetemp()
+    assert directory_of("./job.yaml", "checkpoints.keep=1", hosts=2) == stand_in
+    assert directory_of(load_config("job.yaml", ["args.steps=2"])) == stand_in
+    others = [directory_of("job.yaml", args={"rate": 2}), directory_of("unset.yaml")]
+    assert {Path(other).parent for other in others} == {Path(stand_in).parent}
+    assert len({stand_in, *others}) == 3
+    with pytest.raises(ConfigError, match="ABSENT is not set"):
+        directory_of("job.yaml", "env.A=${ABSENT}")
+
+
+def test_a_directory_that_the_test_names_is_used(directory_of):
+    named, section = "checkpoints.directory=real-1", {"directory": "real-1"}
+    assert directory_of("job.yaml", named) == "real-1"
+    assert directory_of("unset.yaml", checkpoints=section) == "real-1"
+    assert directory_of({"checkpoints": section}) == "real-1"
+    assert directory_of(load_config("job.yaml", [named])) == "real-1"
+    assert directory_of(load_config({"checkpoints": section})) == "real-1"
 
 
 def test_a_wrong_key_is_refused(podslice_job):

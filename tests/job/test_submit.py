@@ -53,6 +53,7 @@ def head(tmp_path_factory):
         "HOME": str(home),
         "PATH": os.pathsep.join([f"{home}/venv/bin", os.environ["PATH"]]),
         "PYTHONPATH": "",
+        "CLUSTER_SCRATCH": str(home / "scratch"),
         "PIP_CONFIG_FILE": os.devnull,
         "PIP_NO_INDEX": "1",
         "PIP_FIND_LINKS": str(home),
@@ -124,13 +125,27 @@ def test_ray_job_submit_runs_podslice_run(head, project, ray_job):
     installed.write_text(str(Path(cluster.__file__).parents[1]))
     command = str(Path(sys.executable).with_name("podslice"))
     try:
-        result = ray_job("submit", "--working-dir", ".", "--", command, "run", "job.yaml")
+        run = ["submit", "--working-dir", ".", "--", command, "run", "job.yaml"]
+        unnamed, result = ray_job(*run), ray_job(*run, "name=job")
     finally:
         installed.unlink()
     assert result.returncode == 0, result.stdout + result.stderr
     assert_no_line_lost(result.stdout)
-    # Ray names its copy of the folder by content, so that cannot be the job's default name.
+    assert unnamed.returncode == 1
+    assert "this Ray job has no `name`" in unnamed.stdout
     assert (head.home / "podslice_results/job/checkpoint/ckpt-1.index").is_file()
+
+
+def test_the_clusters_variables_count(submit, head):
+    result = submit("hosts=1", "name=lm", "checkpoints.directory=${CLUSTER_SCRATCH}/${name}")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert (head.home / "scratch/lm/ckpt-1.index").is_file()
+
+
+def test_a_files_stem_does_not_name_a_submitted_job(project, dead_address):
+    file = (project / "job.yaml").rename(project / "train.yaml")
+    with pytest.raises(InvalidArgumentError, match="`name: train`"):
+        submit_job(load_config(file), file, [], dead_address)
 
 
 def test_the_jobs_own_exit_status_is_passed_on(submit, project):
