@@ -10,12 +10,13 @@ With the prefix locked:
 import itertools
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from cluster.checkpoint.bundle import NATIVE_BIG_ENDIAN, encode_index
 from cluster.checkpoint.debris import Workspace, discard_data, live_count
 from cluster.checkpoint.paths import data_file, index_file
-from cluster.checkpoint.storage import write_new_file
+from cluster.checkpoint.storage import Storage, read_range, write_new_file
+from cluster.checkpoint.threads import SPAN_BYTES
 from cluster.core import errors
 
 
@@ -25,18 +26,17 @@ def install(
     entries: Mapping[bytes, bytes],
     big_endian: bool = NATIVE_BIG_ENDIAN,
 ) -> None:
-    """`files` become shards 0, 1, ... Those outside the workspace may keep their old names too.
+    """`files` become shards 0, 1, ... Those outside the workspace keep their old names too.
 
     A failure before the index is in place leaves every file as it was.
     """
     storage, prefix, directory = space.storage, space.prefix, os.path.dirname(space.prefix)
     staged_index, staged = os.path.join(space.folder, "merged"), False
-    moved: list[tuple[str, str]] = []
     with storage.lock(prefix):
         count = _claim(space, len(files) or 1)
         try:
             for shard, file in enumerate(files):
-                _place(space, file, shard, count, moved)
+                _place(space, file, data_file(prefix, shard, count))
             for shard in range(len(files) or 1, count):
                 storage.discard(data_file(prefix, shard, count))
                 storage.create(data_file(prefix, shard, count)).close()
@@ -50,9 +50,6 @@ def install(
         except BaseException:
             with suppress(errors.Error):
                 if not staged or storage.is_file(staged_index):  # else the rename did happen
-                    for file, target in moved:
-                        if not storage.is_file(file):
-                            storage.rename(target, file)
                     discard_data(storage, prefix, count)
                     space.disown(count)
             raise
@@ -77,16 +74,20 @@ def _claim(space: Workspace, at_least: int) -> int:
     return count
 
 
-def _place(
-    space: Workspace, file: str, shard: int, count: int, moved: list[tuple[str, str]]
-) -> None:
-    """A user's file is linked where possible, so that its bundle stays whole if we are killed."""
-    storage, target = space.storage, data_file(space.prefix, shard, count)
+def _place(space: Workspace, file: str, target: str) -> None:
+    """A user's file is linked or copied, so that its bundle stays whole if we are killed."""
+    storage = space.storage
     if os.path.dirname(file) != space.folder:
-        link = os.path.join(space.folder, f"link-{shard}")
-        if storage.link(file, link):
-            file = link
-        else:
-            space.disown(count)  # the only copy of a user's file must never pass for debris
-            moved.append((file, target))  # first, so that no interrupt comes between the two
+        twin = os.path.join(space.folder, f"link-{target.rpartition('.')[2]}")
+        if not storage.link(file, twin):
+            _copy(storage, file, twin)
+        file = twin
     storage.rename(file, target)
+
+
+def _copy(storage: Storage, file: str, target: str) -> None:
+    with closing(storage.open(file)) as source, closing(storage.create(target)) as sink:
+        for offset in range(0, source.size, SPAN_BYTES):
+            size = min(SPAN_BYTES, source.size - offset)
+            sink.write_at(offset, [read_range(source, offset, size)])
+        sink.sync()

@@ -1,31 +1,21 @@
 """Copies a checkpoint into a bundle or a safetensors file, with every tensor stored whole."""
 
-import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from cluster.checkpoint import slices, storage
-from cluster.checkpoint.data_in import swap_bytes
+from cluster.checkpoint import safetensors_writer, slices, storage
+from cluster.checkpoint.destinations import check_empty_save
 from cluster.checkpoint.listing import STREAM_BYTES, Meter, Progress, bytes_of, list_tensors
 from cluster.checkpoint.paths import PathLike, as_destination, index_file, prefix_of
 from cluster.checkpoint.reader import Reader, TensorInfo
-from cluster.checkpoint.safetensors_format import (
-    DTYPES,
-    INDEX_SUFFIX,
-    MAX_JSON_BYTES,
-    METADATA,
-    SUFFIX,
-    SafetensorsReader,
-)
+from cluster.checkpoint.safetensors_format import INDEX_SUFFIX, SUFFIX, SafetensorsReader
 from cluster.checkpoint.writer import write_streams
 from cluster.core import errors
-from cluster.core.dtypes import Array, Opaque, name_of
-
-_CODES = {name: code for code, name in DTYPES.items()}
+from cluster.core.dtypes import Array, Opaque
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +30,8 @@ class Conversion:
 
     def run(self, progress: Progress | None = None) -> None:
         """The target appears whole and durable, or stays as it was."""
+        if not self.tensors:
+            check_empty_save(self.target)
         meter = Meter(self.tensors.values(), progress)
 
         def values_of(name: str) -> Iterator[Array]:
@@ -50,7 +42,7 @@ class Conversion:
 
         if self.format == "safetensors":
             notes = self.source.metadata() if isinstance(self.source, SafetensorsReader) else {}
-            _write_safetensors(self.target, self.tensors, values_of, notes)
+            safetensors_writer.write(self.target, self.tensors, values_of, notes)
             return
         listed = self.tensors.items()
         write_streams(self.target, ((n, t.shape, _dtype(t), values_of(n)) for n, t in listed))
@@ -62,7 +54,7 @@ def plan_conversion(source: Reader, target: PathLike) -> Conversion:
     is_bundle = not path.endswith(SUFFIX)
     path = (prefix_of(path) or path) if is_bundle else path
     _check_target(source, path, index_file(path) if is_bundle else path)
-    obstacle = _obstacle_in_bundle if is_bundle else _obstacle_in_safetensors
+    obstacle = _obstacle_in_bundle if is_bundle else safetensors_writer.obstacle
     listing, tensors, unsupported = list_tensors(source), {}, {}
     for name, error in listing.unreadable.items():
         if not isinstance(error, errors.UnimplementedError):
@@ -74,6 +66,8 @@ def plan_conversion(source: Reader, target: PathLike) -> Conversion:
         else:
             source.check_sizes(name)
             tensors[name] = info
+    if unsupported:  # the source may be a bundle of the target's name, which the target replaces
+        _check_target(source, path, index_file(path))
     return Conversion(source, path, "bundle" if is_bundle else "safetensors", tensors, unsupported)
 
 
@@ -108,47 +102,6 @@ def _obstacle_in_bundle(name: str, info: TensorInfo) -> str | None:
     return None if is_usable and name[:1] not in ("", "\0") else "a bundle cannot hold this name"
 
 
-def _obstacle_in_safetensors(name: str, info: TensorInfo) -> str | None:
-    if name_of(info.dtype) not in _CODES:
-        return f"safetensors has no {name_of(info.dtype)}"
-    if name == METADATA or name.encode(errors="replace").decode() != name:
-        return "safetensors cannot hold this name"
-    return None
-
-
 def _dtype(info: TensorInfo) -> np.dtype[Any]:
     assert not isinstance(info.dtype, Opaque)
     return info.dtype
-
-
-def _write_safetensors(
-    path: str,
-    tensors: Mapping[str, TensorInfo],
-    values_of: Callable[[str], Iterator[Array]],
-    notes: dict[str, str],
-) -> None:
-    # Widest first, after a header padded to 8 bytes: then every tensor is aligned when mapped.
-    names = sorted(tensors, key=lambda name: -_dtype(tensors[name]).itemsize)
-    header: dict[str, object] = {METADATA: notes} if notes else {}
-    end = 0
-    for name in names:
-        info = tensors[name]
-        start, end = end, end + (bytes_of(info) or 0)
-        code = _CODES[name_of(info.dtype)]
-        header[name] = {"dtype": code, "shape": info.shape, "data_offsets": [start, end]}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    if len(text) > MAX_JSON_BYTES:
-        raise errors.ResourceExhaustedError(
-            f"{len(names):,} tensors need a header of {len(text):,} bytes, and safetensors allows "
-            f"{MAX_JSON_BYTES:,}: convert to a bundle"
-        )
-    with storage.writing(path) as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for name in names:
-            for values in values_of(name):
-                if values.size:
-                    flat = values.reshape(-1)
-                    if not np.little_endian:
-                        swap_bytes(flat)
-                    file.write(flat.view(np.uint8).data)

@@ -17,7 +17,12 @@ from cluster.checkpoint.tiling import split
 from cluster.core import boxes
 from cluster.core.boxes import Box
 from cluster.core.dtypes import Array
-from cluster.core.errors import DataLossError, Error, FailedPreconditionError
+from cluster.core.errors import (
+    DataLossError,
+    Error,
+    FailedPreconditionError,
+    ResourceExhaustedError,
+)
 
 _SMALL_BYTES = 64 << 10  # up to here a copy costs less than a system call
 _E = TypeVar("_E", bound=Error)
@@ -81,6 +86,14 @@ def naming(name: str) -> Iterator[None]:
         yield
     except Error as error:
         raise with_name(name, error) from error.__cause__
+    except MemoryError:
+        raise too_large(f"a stored piece of tensor {name!r}") from None
+
+
+def too_large(what: str) -> ResourceExhaustedError:
+    return ResourceExhaustedError(
+        f"{what} does not fit in memory: check that it is the right file, or use a larger machine"
+    )
 
 
 def with_name(name: str, error: Error) -> Error:

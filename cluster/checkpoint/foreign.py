@@ -23,7 +23,7 @@ _STEP = re.compile(r"(.*?)([0-9]{1,18})(?:\.orbax-checkpoint-tmp.*)?", re.DOTALL
 _CHECKPOINT_WORD = re.compile("checkpoint|ckpt|step|epoch|last|latest|best|final", re.IGNORECASE)
 _NATIVE = re.compile(r"\.index$|\.data-[0-9]+-of-[0-9]+$|\.podslice-|\.safetensors$")
 
-TORCH_SUFFIXES = (".pt", ".pth", ".pt.tar", ".pth.tar")
+_TORCH_SUFFIXES = (".pt", ".pth", ".pt.tar", ".pth.tar")
 _SHARED_SUFFIXES = (".bin", ".ckpt", ".pkl", ".tar")  # other tools use these too
 _TORCH_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
 _TORCH_ZIP = re.compile(rb"PK\x03\x04.{26}[^\0]*?/(?:data\.pkl|\.format_version)", re.DOTALL)
@@ -57,6 +57,11 @@ def describe_foreign(path: str) -> str | None:
     if whole := _by_markers("", [os.path.basename(path)]):
         return f"part of {whole}"
     return "a PyTorch file (torch.save)" if search.is_torch_file(path) else None
+
+
+def is_torch_file(path: str) -> bool:
+    """Whether `path` has a name that PyTorch's users give, and holds what torch.save writes."""
+    return path.endswith(_TORCH_SUFFIXES + _SHARED_SUFFIXES) and _Search().is_torch_file(path)
 
 
 def _by_markers(folder: str, names: list[str]) -> str | None:
@@ -96,8 +101,8 @@ class _Search:
         return None
 
     def torch_files_in(self, directory: str, names: list[str], shown: str) -> str | None:
-        for name in sorted(names, key=lambda name: not name.endswith(TORCH_SUFFIXES)):
-            is_candidate = name.endswith(TORCH_SUFFIXES + _SHARED_SUFFIXES)
+        for name in sorted(names, key=lambda name: not name.endswith(_TORCH_SUFFIXES)):
+            is_candidate = name.endswith(_TORCH_SUFFIXES + _SHARED_SUFFIXES)
             if is_candidate and self.is_torch_file(os.path.join(directory, name)):
                 return f"a PyTorch checkpoint ({os.path.join(shown, name)}, from torch.save)"
         return None
@@ -110,7 +115,7 @@ class _Search:
         try:
             if not storage.is_file(path):
                 return False
-            if path.endswith(TORCH_SUFFIXES):
+            if path.endswith(_TORCH_SUFFIXES):
                 return True
             with closing(storage.open(path)) as source:
                 head = read_range(source, 0, min(source.size, _HEAD_BYTES))

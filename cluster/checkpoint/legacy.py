@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from cluster.checkpoint import slices
 from cluster.checkpoint.data_in import Coded, Location, damaged
 from cluster.checkpoint.reader import Reader, StoredTensor, TensorInfo
-from cluster.checkpoint.table import MAX_SNAPPY_RATIO, Table
+from cluster.checkpoint.table import MAX_SNAPPY_RATIO, MAX_VALUES_BLOCK_BYTES, Table
 from cluster.checkpoint.tiling import Tiling
 from cluster.core import boxes
 from cluster.core.boxes import Box
@@ -53,7 +53,7 @@ class LegacyReader(Reader):
         super().__init__(path)
         self._files = list(files)
         self._listed: dict[str, list[tuple[Table, SavedSliceMeta]]] = {}
-        for table in map(Table, files):
+        for table in (Table(file, MAX_VALUES_BLOCK_BYTES) for file in files):
             try:
                 header = SavedTensorSlices.FromString(table.get(b"") or b"")
             except DecodeError:

@@ -1,4 +1,4 @@
-"""Joins bundles into one, without copying their data."""
+"""Joins bundles into one. Their data is copied only where there are no hard links."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -9,6 +9,7 @@ from cluster.checkpoint import slices
 from cluster.checkpoint.bundle import NATIVE_BIG_ENDIAN, Index
 from cluster.checkpoint.commit import install
 from cluster.checkpoint.debris import Workspace, discard_data
+from cluster.checkpoint.destinations import check_bundle_prefix, check_empty_save
 from cluster.checkpoint.entries import Listing, head
 from cluster.checkpoint.paths import PathLike, as_destination, as_path, index_file
 from cluster.checkpoint.storage import Storage, size_of_file, storage_for
@@ -22,6 +23,7 @@ def merge(parts: Iterable[PathLike], prefix: PathLike) -> None:
     if isinstance(parts, str | os.PathLike):
         raise InvalidArgumentError(f"merge takes a list of prefixes: try [{parts!r}]")
     prefix = as_destination(prefix)
+    check_bundle_prefix(prefix)
     storage = storage_for(prefix)
     sources = list(map(as_path, parts))
     for path in (prefix, *sources):
@@ -33,6 +35,8 @@ def merge(parts: Iterable[PathLike], prefix: PathLike) -> None:
     for part in sources:
         merged.add(Index(part))
     entries = merged.finish()
+    if not entries:
+        check_empty_save(prefix)
     run_all([partial(storage.sync, file) for file in merged.files])  # TensorFlow's writer does not
     with closing(Workspace(prefix)) as space:
         install(space, list(merged.files), entries, merged.big_endian)

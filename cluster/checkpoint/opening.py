@@ -1,18 +1,31 @@
 """Finds the checkpoint that a path means."""
 
 import fnmatch
+import logging
 import os
 import re
+from contextlib import closing
 
+from cluster.checkpoint.buckets import ReplacedError
 from cluster.checkpoint.bundle import BundleReader
+from cluster.checkpoint.foreign import describe_foreign, is_torch_file
 from cluster.checkpoint.legacy import LegacyReader
 from cluster.checkpoint.paths import PathLike, as_path, index_file, prefix_of
 from cluster.checkpoint.reader import Reader
 from cluster.checkpoint.safetensors_format import INDEX_SUFFIX, SUFFIX, SafetensorsReader
-from cluster.checkpoint.state import STATE_FILE, read_state
+from cluster.checkpoint.state import STATE_FILE, State, read_state
 from cluster.checkpoint.storage import URL, storage_for
-from cluster.core.errors import InvalidArgumentError, NotFoundError
+from cluster.core.errors import (
+    DataLossError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NotFoundError,
+    UnavailableError,
+    UnimplementedError,
+)
 
+log = logging.getLogger("podslice")
+MAX_RACES = 10
 _SAVED_MODEL_FILES = {"saved_model.pb", "saved_model.pbtxt"}
 _V1_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})", re.DOTALL)
 _SAFETENSORS_SHARD = re.compile(r"-\d+-of-0*(?:[2-9]|[1-9]\d+)\.safetensors$")
@@ -38,16 +51,49 @@ def open(path: PathLike) -> Reader:
 
 def _open_files(path: str) -> Reader | None:
     storage = storage_for(path)
-    if storage.is_file(index_file(path)):
+    if storage.is_file(index_file(path)) and not _file_is_newer(path):
         return BundleReader(path)
     if prefix := prefix_of(path):
         return BundleReader(prefix) if storage.is_file(index_file(prefix)) else None
     if storage.is_file(path):
         if path.endswith((SUFFIX, INDEX_SUFFIX)):
             return SafetensorsReader(path)
-        return LegacyReader(path, [path])
+        try:
+            return LegacyReader(path, [path])
+        except DataLossError:
+            _refuse_foreign(path)
+            raise
     files = _match_v1_shards(path)
     return LegacyReader(path, files) if files else None
+
+
+def _file_is_newer(path: str) -> bool:
+    """Whether another format's file at `path` came after the bundle that has the same name."""
+    storage, index = storage_for(path), index_file(path)
+    if not (
+        storage.is_file(path) if path.endswith((SUFFIX, INDEX_SUFFIX)) else is_torch_file(path)
+    ):
+        return False
+    cure = f"Open {index} for the bundle, and delete whichever is out of date"
+    with closing(storage.open(path)) as file, closing(storage.open(index)) as bundle:
+        match file.version, bundle.version:
+            case (_, int(file_time)), (_, int(bundle_time)):  # a disk's: size and time of change
+                newer = "file" if file_time >= bundle_time else "bundle"
+                log.warning(
+                    "%s is a file and a bundle; reading the newer %s. %s", path, newer, cure
+                )
+                return newer == "file"
+    raise FailedPreconditionError(f"{path} is both a file and a bundle's prefix. {cure}")
+
+
+def _refuse_foreign(path: str) -> None:
+    if found := describe_foreign(path):
+        tool = "Orbax" if "Orbax" in found else "PyTorch"
+        verb = "holds" if storage_for(path).is_directory(path) else "is"
+        raise UnimplementedError(
+            f"{path} {verb} {found}, which podslice cannot read: load it with {tool}, and save "
+            "its arrays with checkpoint.write or as safetensors"
+        ) from None
 
 
 def _match_v1_shards(path: str) -> list[str]:
@@ -79,20 +125,49 @@ def _open_directory(directory: str) -> Reader:
             f"the SavedModel in {directory} has no variables/variables.index: "
             "it has no variables, or was not copied whole"
         )
-    if state := read_state(directory):
-        latest = state.latest if URL.match(state.latest) else os.path.join(directory, state.latest)
-        places = [latest]
-        if latest == state.latest:
-            # TensorFlow often stores absolute paths, which a moved or copied directory outlives.
-            places.insert(0, os.path.join(directory, os.path.basename(latest)))
-        for place in places:
-            if reader := _open_files(place):
-                return reader
-        raise NotFoundError(
-            f"{os.path.join(directory, STATE_FILE)} names {latest}, which does not exist. "
-            + _suggestion(directory)
-        )
+    is_native = any(name.endswith((".index", SUFFIX, INDEX_SUFFIX)) for name in names)
+    try:
+        state = read_state(directory)
+    except DataLossError:
+        if not is_native:
+            _refuse_foreign(directory)  # Orbax's older items have a binary file of that name
+        raise
+    if state:
+        return _open_latest(directory, state)
+    if not is_native:
+        _refuse_foreign(directory)
     return SafetensorsReader(os.path.join(directory, _choose_safetensors(directory, names)))
+
+
+def _open_latest(directory: str, state: State) -> Reader:
+    """Retention removes a checkpoint only after the state file has named a newer one."""
+    for _ in range(MAX_RACES):
+        try:
+            return _open_named(directory, state.latest)
+        except (NotFoundError, ReplacedError) as error:
+            now = read_state(directory) or state
+            if now.latest == state.latest and isinstance(error, NotFoundError):
+                raise
+            state = now
+    raise UnavailableError(
+        f"the latest checkpoint in {directory} was removed as it was opened, {MAX_RACES} times in "
+        "a row: raise the `keep` of the job that saves there"
+    )
+
+
+def _open_named(directory: str, stored: str) -> Reader:
+    latest = stored if URL.match(stored) else os.path.join(directory, stored)
+    places = [latest]
+    if latest == stored:
+        # TensorFlow often stores absolute paths, which a moved or copied directory outlives.
+        places.insert(0, os.path.join(directory, os.path.basename(latest)))
+    for place in places:
+        if reader := _open_files(place):
+            return reader
+    raise NotFoundError(
+        f"{os.path.join(directory, STATE_FILE)} names {latest}, which does not exist. "
+        + _suggestion(directory)
+    )
 
 
 def _choose_safetensors(directory: str, names: list[str]) -> str:

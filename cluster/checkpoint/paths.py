@@ -16,7 +16,7 @@ _RAY_WORKING_DIRECTORY = "/runtime_resources/working_dir_files/"
 
 
 def as_path(value: PathLike) -> str:
-    """An absolute path, which keeps its meaning in other processes. No character is special."""
+    """An absolute path, which keeps its meaning in other processes. Only a first ~ is special."""
     path = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(path, str) or not path or "\0" in path:
         raise InvalidArgumentError(f"{value!r} is not a path: give one such as 'runs/ckpt-1'")
@@ -26,6 +26,7 @@ def as_path(value: PathLike) -> str:
         if url[0].lower() not in ("file://", "local://"):
             return _as_url(url[0].lower(), path[url.end() :])
         path = path[url.end() :]
+    path = os.path.expanduser(path)
     if os.path.isabs(path):
         return path
     names_directory = os.path.basename(path) in ("", ".")

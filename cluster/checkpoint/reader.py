@@ -22,6 +22,7 @@ from cluster.checkpoint.data_in import (
     with_name,
 )
 from cluster.checkpoint.indexing import window_of
+from cluster.checkpoint.memory import check_fits
 from cluster.checkpoint.slices import describe, fits
 from cluster.checkpoint.streams import Cursor, side_by_side
 from cluster.checkpoint.threads import run_all
@@ -175,7 +176,9 @@ class Reader(ABC):
     def _allocate(self, name: str, box: Box) -> Array:
         info = self.info(name)
         try:
-            return np.empty(boxes.shape_of(box), _array_dtype(info))
+            dtype = _array_dtype(info)
+            check_fits(boxes.size_of(box) * dtype.itemsize)
+            return np.empty(boxes.shape_of(box), dtype)
         except ValueError:
             raise with_name(name, damaged(self.path, f"no array has shape {info.shape}")) from None
         except MemoryError:

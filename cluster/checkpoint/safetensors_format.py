@@ -12,7 +12,7 @@ import sys
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from cluster.checkpoint.data_in import Extent, check_within, damaged, open_file
+from cluster.checkpoint.data_in import Extent, check_within, damaged, open_file, too_large
 from cluster.checkpoint.reader import Reader, StoredTensor, TensorInfo
 from cluster.checkpoint.slices import check_shape
 from cluster.checkpoint.storage import read_file, read_range
@@ -55,8 +55,10 @@ class _File:
             if head == b"version ":
                 raise DataLossError(f"{path} is a Git LFS pointer: run `git lfs pull` beside it")
             length = int.from_bytes(head, "little")
-            if length > min(source.size - 8, MAX_JSON_BYTES):
+            if length > source.size - 8:
                 raise damaged(path, "it is truncated, or is not a safetensors file")
+            if length > MAX_JSON_BYTES:
+                raise damaged(path, f"its header claims {length:,} bytes, over {MAX_JSON_BYTES:,}")
             header = _parse_object(read_range(source, 8, length), path)
         self.metadata = header.pop(METADATA, None)
         self._data_start = 8 + length
@@ -167,6 +169,8 @@ def _parse_object(text: bytes, path: str) -> dict[str, Any]:
         parsed = json.loads(text, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
         raise damaged(path, f"its JSON does not parse ({error})") from None
+    except MemoryError:
+        raise too_large(f"the JSON of {path}") from None
     if not isinstance(parsed, dict):
         raise damaged(path, "its JSON is not an object")
     return parsed

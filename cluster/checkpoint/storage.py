@@ -8,6 +8,7 @@ from typing import Protocol
 
 from cluster.checkpoint.buckets import ReplacedError
 from cluster.checkpoint.local_disk import DiskSource, LocalDisk
+from cluster.checkpoint.memory import check_fits
 from cluster.checkpoint.object_store import ObjectSource, ObjectStore
 from cluster.core.errors import ResourceExhaustedError
 
@@ -107,6 +108,7 @@ def expect_reads(source: Source, offset: int, size: int) -> None:
 
 
 def read_range(source: Source, offset: int, size: int) -> bytes:
+    check_fits(2 * size)
     buffer = bytearray(size)
     source.read_into(offset, memoryview(buffer))
     return bytes(buffer)

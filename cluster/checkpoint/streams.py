@@ -10,6 +10,7 @@ import numpy as np
 
 from cluster.checkpoint.checksum import crc32c, mask
 from cluster.checkpoint.data_in import Extent, Location, bad_checksum, naming, opened, swap_bytes
+from cluster.checkpoint.memory import check_fits
 from cluster.checkpoint.storage import Source
 from cluster.checkpoint.threads import THREADS, run_all
 from cluster.checkpoint.tiling import split
@@ -24,8 +25,8 @@ class Cursor:
     """A place in a stored piece. The checksum is tested before the last element is given."""
 
     def __init__(self, name: str, box: Box, dtype: np.dtype[Any], location: Location) -> None:
-        self.box = box
-        self._name, self._dtype, self._location = name, dtype, location
+        self.name, self.box = name, box
+        self._dtype, self._location = dtype, location
         self._size, self._taken, self._crc = boxes.size_of(box), 0, 0
         self._decoded: Array | None = None
         self._source: Source | None = None
@@ -48,7 +49,7 @@ class Cursor:
         """A fresh array for `part`, which must come next in the piece's row-major order."""
         first, count = self._taken, boxes.size_of(part)
         self._taken += count
-        with naming(self._name):
+        with naming(self.name):
             if isinstance(self._location, Extent):
                 values = self._read(self._location, first, count)
             else:
@@ -109,7 +110,9 @@ def side_by_side(
             if len(due) == 1:
                 values = take(cursors[due[0]], chunk)
             else:
-                values = np.empty(boxes.shape_of(chunk), dtype)
+                with naming(cursors[0].name):  # strings come as one chunk, of any size
+                    check_fits(boxes.size_of(chunk) * dtype.itemsize)
+                    values = np.empty(boxes.shape_of(chunk), dtype)
                 shares = range(min(THREADS, len(due)))
                 run_all([partial(fill, values, chunk, due[first::THREADS]) for first in shares])
             for number in due:

@@ -21,12 +21,14 @@ import numpy as np
 
 from cluster.checkpoint import varint
 from cluster.checkpoint.checksum import crc32c, mask
-from cluster.checkpoint.data_in import open_file
+from cluster.checkpoint.data_in import open_file, too_large
 from cluster.checkpoint.storage import Source, read_range
 from cluster.core.dtypes import Array
 from cluster.core.errors import DataLossError
 
 MAX_SNAPPY_RATIO = 32  # Snappy's longest copy makes 64 bytes from 3
+MAX_INDEX_BLOCK_BYTES = 256 << 20  # real ones have well under 1 MiB
+MAX_VALUES_BLOCK_BYTES = (2 << 30) + (1 << 20)  # in a V1 file, one proto of at most 2 GiB
 
 _MAGIC = bytes.fromhex("57fb808b247547db")
 _FOOTER_BYTES = 48
@@ -135,8 +137,8 @@ def _decode_handle(data: bytes, position: int = 0) -> tuple[Handle, int]:
 class Table:
     """A table in a file. Blocks are read and checked when they are needed."""
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, path: str, max_block_bytes: int = MAX_INDEX_BLOCK_BYTES) -> None:
+        self.path, self._max_block_bytes = path, max_block_bytes
         self._recent: tuple[Handle, dict[bytes, bytes]] | None = None
         with self._opened() as source:
             self.size = source.size
@@ -152,8 +154,8 @@ class Table:
         index, position = _decode_handle(footer, position)
         if any(footer[position : -len(_MAGIC)]):
             raise ValueError("its footer has stray bytes")
-        self._read_block(source, metaindex)
-        blocks = self._read_block(source, index)
+        self._read_block(source, metaindex, MAX_INDEX_BLOCK_BYTES)
+        blocks = self._read_block(source, index, MAX_INDEX_BLOCK_BYTES)
         self._last_keys = list(blocks)
         self._handles = [_decode_handle(value)[0] for value in blocks.values()]
         end = 0
@@ -169,7 +171,7 @@ class Table:
         handle, recent = self._handles[position], self._recent
         if recent is None or recent[0] != handle:
             with self._opened() as source:
-                recent = handle, self._read_block(source, handle)
+                recent = handle, self._read_block(source, handle, self._max_block_bytes)
             self._recent = recent if handle[1] <= 4 * _BLOCK_BYTES else None
         return recent[1].get(key)
 
@@ -178,17 +180,19 @@ class Table:
         with open_file(self.path) as source, _checked(self.path):
             yield source
 
-    def _read_block(self, source: Source, handle: Handle) -> dict[bytes, bytes]:
+    def _read_block(self, source: Source, handle: Handle, limit: int) -> dict[bytes, bytes]:
         offset, size = handle
         if offset + size + _TRAILER_BYTES > self.size - _FOOTER_BYTES:
             raise ValueError(f"the block at byte {offset:,} runs past the end")
+        if size > limit:
+            raise ValueError(f"the block at byte {offset:,} claims {size:,} bytes, over {limit:,}")
         stored = read_range(source, offset, size + _TRAILER_BYTES)
         if mask(crc32c(memoryview(stored)[:-4])) != int.from_bytes(stored[-4:], "little"):
             raise ValueError(f"the block at byte {offset:,} fails its checksum")
         if stored[size] not in (_PLAIN, _SNAPPY):
             raise ValueError(f"the block at byte {offset:,} has unknown type {stored[size]}")
         block = stored[:size]
-        return _decode_block(_decompress(block) if stored[size] == _SNAPPY else block)
+        return _decode_block(_decompress(block, limit) if stored[size] == _SNAPPY else block)
 
 
 class LoadedTable(Table):
@@ -198,16 +202,16 @@ class LoadedTable(Table):
         super()._read_index(source)
         self.entries: dict[bytes, bytes] = {}
         for handle in self._handles:
-            block = self._read_block(source, handle)
+            block = self._read_block(source, handle, self._max_block_bytes)
             if block and self.entries and next(iter(block)) <= next(reversed(self.entries)):
                 raise ValueError("keys are out of order")
             self.entries.update(block)
 
 
-def _decompress(block: bytes) -> bytes:
+def _decompress(block: bytes, limit: int) -> bytes:
     import cramjam
 
-    if varint.decode(block, 0)[0] > MAX_SNAPPY_RATIO * len(block):
+    if varint.decode(block, 0)[0] > min(MAX_SNAPPY_RATIO * len(block), limit):
         raise ValueError("a compressed block claims an impossible size")
     try:
         return bytes(cramjam.snappy.decompress_raw(block))
@@ -221,3 +225,5 @@ def _checked(path: str) -> Iterator[None]:
         yield
     except ValueError as error:
         raise DataLossError(f"{path} is damaged: {error}. Use another copy") from None
+    except MemoryError:
+        raise too_large(f"a block of {path}") from None

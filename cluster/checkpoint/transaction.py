@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol, Self
 
 from cluster.checkpoint.commit import install
 from cluster.checkpoint.debris import Workspace
+from cluster.checkpoint.destinations import check_bundle_prefix
 from cluster.checkpoint.merging import merge_indexes
 from cluster.checkpoint.paths import as_destination, data_file, index_file
 from cluster.checkpoint.storage import storage_for
@@ -36,6 +37,7 @@ class Transaction(Protocol):
 def begin(prefix: str, parts: Sequence[str]) -> Transaction:
     """`parts` are distinct names. Their writers make each file durable before the commit."""
     prefix = as_destination(prefix)
+    check_bundle_prefix(prefix)
     if storage_for(prefix).can_rename:
         return _Renaming(prefix, parts)
     from cluster.checkpoint import object_transaction

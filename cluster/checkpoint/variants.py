@@ -12,16 +12,19 @@ import numpy as np
 from cluster.checkpoint import varint
 from cluster.checkpoint.checksum import crc32c, mask
 from cluster.checkpoint.data_in import Extent, bad_checksum, damaged, opened
+from cluster.checkpoint.memory import check_fits
 from cluster.checkpoint.storage import read_range
 from cluster.checkpoint.threads import SPAN_BYTES
 from cluster.core.dtypes import Array
 
 _MAX_VARINT_BYTES = 10
 _CHECKSUM_BYTES = 4
+_DIGEST_BYTES = 32
 
 
 def digests(extent: Extent, count: int, byte_order: str) -> Array:
     """Checks the piece, and gives the SHA-256 of each element."""
+    check_fits(count * _DIGEST_BYTES)
     found, crc = np.empty(count, object), 0
     position, end = extent.offset, extent.offset + extent.size
     with opened(extent) as source:

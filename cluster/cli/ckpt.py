@@ -11,7 +11,8 @@ from cluster.cli.reporting import FAILED, printable, progress_bar, reporting_err
 from cluster.core import errors
 
 if TYPE_CHECKING:
-    from cluster.checkpoint.reader import TensorInfo
+    from cluster.checkpoint.converting import Conversion
+    from cluster.checkpoint.reader import Reader, TensorInfo
 
 # Paths are plain text, since a Path would turn s3://bucket into s3:/bucket.
 _PATH_HELP = "A prefix, file, directory or URL. A directory means its latest checkpoint."
@@ -64,18 +65,18 @@ def ls(path: Checkpoint, json: Json = False) -> None:
 @reporting_errors
 def verify(path: Checkpoint, json: Json = False) -> None:
     """Read all of a checkpoint, and list every damaged tensor and file."""
-    from cluster import checkpoint
     from cluster.checkpoint import verifying
+    from cluster.checkpoint.rereading import read_live
+
+    def check(reader: "Reader") -> tuple[str, str | None, verifying.Verdict]:
+        with progress_bar("verifying") as progress:
+            return reader.path, reader.format, verifying.verify(reader, progress)
 
     try:
-        reader = checkpoint.open(path)
+        path, kind, verdict = read_live([path], check, lambda found: found[2].damaged)
     except errors.DataLossError as error:
         kind, verdict = None, verifying.Verdict()
         verdict.add(None, error)
-    else:
-        path, kind = reader.path, reader.format
-        with progress_bar("verifying") as progress:
-            verdict = verifying.verify(reader, progress)
     report = {
         "path": path,
         "format": kind,
@@ -95,12 +96,14 @@ def diff(
     json: Json = False,
 ) -> None:
     """Compare two checkpoints bit for bit."""
-    from cluster import checkpoint
-    from cluster.checkpoint.comparing import compare
+    from cluster.checkpoint.comparing import Comparison, compare
+    from cluster.checkpoint.rereading import read_live
 
-    first, second = checkpoint.open(a), checkpoint.open(b)
-    with progress_bar("comparing") as progress:
-        found = compare(first, second, progress)
+    def check(first: "Reader", second: "Reader") -> tuple["Reader", "Reader", Comparison]:
+        with progress_bar("comparing") as progress:
+            return first, second, compare(first, second, progress)
+
+    first, second, found = read_live([a, b], check, lambda result: result[2].unreadable)
     report = {
         "a": first.path,
         "b": second.path,
@@ -146,10 +149,25 @@ def convert(
     json: Json = False,
 ) -> None:
     """Copy a checkpoint into a bundle or a safetensors file."""
-    from cluster import checkpoint
+    from cluster.checkpoint.rereading import read_live
+
+    plan = read_live(
+        [source], lambda reader: _convert(reader, target, skip_unsupported), lambda _: False
+    )
+    report = {
+        "source": plan.source.path,
+        "target": plan.target,
+        "format": plan.format,
+        "tensors": len(plan.tensors),
+        "skipped": [{"name": name, "problem": why} for name, why in plan.unsupported.items()],
+    }
+    _finish(dumps(report) if json else ckpt_text.conversion(report), failed=False)
+
+
+def _convert(source: "Reader", target: str, skip_unsupported: bool) -> "Conversion":
     from cluster.checkpoint.converting import plan_conversion
 
-    plan = plan_conversion(checkpoint.open(source), target)
+    plan = plan_conversion(source, target)
     if plan.unsupported:
         named = ckpt_text.unsupported(plan.unsupported)
         if not plan.tensors:
@@ -161,14 +179,7 @@ def convert(
         say(f"{named}\nThe rest are converted.", label="warning", color="yellow")
     with progress_bar("converting") as progress:
         plan.run(progress)
-    report = {
-        "source": plan.source.path,
-        "target": plan.target,
-        "format": plan.format,
-        "tensors": len(plan.tensors),
-        "skipped": [{"name": name, "problem": why} for name, why in plan.unsupported.items()],
-    }
-    _finish(dumps(report) if json else ckpt_text.conversion(report), failed=False)
+    return plan
 
 
 def _described(info: "TensorInfo") -> dict[str, Any]:

@@ -109,7 +109,7 @@ def test_merge_into_one_of_its_parts_moves_files(tmp_path, monkeypatch, links):
     inode = (tmp_path / "parts/b.data-00000-of-00001").stat().st_ino
     checkpoint.merge([tmp_path / "a", tmp_path / "parts/b"], tmp_path / "parts/../a")
     assert set(contents(tmp_path)) == {"a.index", "a.data-00000-of-00002", "a.data-00001-of-00002"}
-    assert (tmp_path / "a.data-00001-of-00002").stat().st_ino == inode
+    assert ((tmp_path / "a.data-00001-of-00002").stat().st_ino == inode) == links
     reader = checkpoint.open(tmp_path / "a")
     assert reader.read("a").tolist() == (-reader.read("b")).tolist() == ROW.tolist()
 
@@ -173,3 +173,19 @@ def test_strided_arrays_are_staged_in_bounded_memory(tmp_path, monkeypatch):
         tracemalloc.stop()
     assert np.array_equal(back, array)
     assert peak < array.nbytes / 2
+
+
+def test_without_hard_links_a_merges_parts_are_whole_until_the_commit(tmp_path, monkeypatch):
+    without_links(monkeypatch)
+    for name in "ab":
+        checkpoint.write(tmp_path / name, {name: np.arange(3)})
+    replace, seen = os.replace, []
+
+    def watched(source, target):  # what a kill after this call would leave
+        replace(source, target)
+        seen.extend(checkpoint.open(tmp_path / name).read(name).tolist() for name in "ab")
+
+    monkeypatch.setattr(os, "replace", watched)
+    checkpoint.merge([tmp_path / "a", tmp_path / "b"], tmp_path / "ckpt")
+    assert seen == [[0, 1, 2]] * 6
+    assert checkpoint.open(tmp_path / "ckpt").read("b").tolist() == [0, 1, 2]

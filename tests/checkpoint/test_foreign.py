@@ -2,15 +2,19 @@
 
 import io
 import pickle
+import re
 import zipfile
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from typer.testing import CliRunner
 
+from cluster import checkpoint, errors
 from cluster.checkpoint import foreign
 from cluster.checkpoint.foreign import describe_foreign
 from cluster.checkpoint.local_disk import LocalDisk
+from cluster.cli.app import app
 
 
 def zipped(name):
@@ -89,3 +93,19 @@ def test_arbitrary_bytes_are_not_pytorchs(tmp_path_factory, start, rest):
     file = tmp_path_factory.getbasetemp() / "arbitrary.bin"
     file.write_bytes(start + rest)
     assert describe_foreign(str(file)) is None
+
+
+@pytest.mark.parametrize(("files", "path", "words"), FOREIGN)
+def test_open_and_the_command_name_it_and_do_not_call_it_damaged(tmp_path, files, path, words):
+    lay_out(tmp_path, files)
+    with pytest.raises(errors.UnimplementedError, match=re.escape(words) + ".*: load it with"):
+        checkpoint.open(tmp_path / path)
+    for verb in ("ls", "verify"):
+        result = CliRunner().invoke(app, ["ckpt", verb, str(tmp_path / path)])
+        assert (result.exit_code, words in result.output, "damaged" in result.output) == (1, 1, 0)
+
+
+def test_weights_beside_pytorchs_files_still_open(tmp_path):
+    lay_out(tmp_path, {"optimizer.pt": ZIP})
+    checkpoint.write(tmp_path / "model.safetensors", {"w": 1})
+    assert checkpoint.open(tmp_path).keys() == ["w"]

@@ -216,3 +216,21 @@ def test_merge_is_refused_and_leaves_its_parts(s3):
     with pytest.raises(errors.UnimplementedError):
         checkpoint.merge([f"{s3.url}/ckpt"], f"{s3.url}/merged")
     assert s3.names() == FILES
+
+
+def test_safetensors_replace_a_bundle_of_their_name(s3, tmp_path):
+    checkpoint.write(tmp_path / "old", {"w": 0})
+    url = f"{s3.url}/m.safetensors"
+    checkpoint.write(url, {"w": 1})
+    for file in tmp_path.glob("old.*"):
+        s3.put(f"m.safetensors{file.suffix}", file.read_bytes())
+    with pytest.raises(errors.FailedPreconditionError, match="both a file and a bundle"):
+        checkpoint.open(url)
+    checkpoint.write(url, {"w": 2})
+    assert (read(url), s3.names()) == (2, ["m.safetensors"])
+
+
+def test_another_tools_objects_are_named(s3):
+    s3.put("run/500/_CHECKPOINT_METADATA", b"{}")
+    with pytest.raises(errors.UnimplementedError, match=r"Orbax run \(step 500\)"):
+        checkpoint.open(f"{s3.url}/run")
