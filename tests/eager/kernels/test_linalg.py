@@ -42,9 +42,9 @@ def test_batch_matmul(check_op, op):
 
 @pytest.mark.parametrize("op", ["MatMul", "BatchMatMulV2"])
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.complex64])
-@pytest.mark.parametrize("inner", [1, 2])
-def test_a_sum_of_negative_zeros_is_positive(op, dtype, inner):
-    a, b = np.full((3, inner), -1, dtype), np.zeros((inner, 3), dtype)
+def test_an_outer_product_gives_no_negative_zero(op, dtype):
+    """Longer sums go through BLAS, whose kernel for the processor decides a zero's sign."""
+    a, b = np.full((3, 1), -1, dtype), np.zeros((1, 3), dtype)
     [product] = Context().execute(op, [a, b], {})
     assert product.numpy().tobytes() == np.zeros((3, 3), dtype).tobytes()
 
