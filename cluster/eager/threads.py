@@ -10,6 +10,7 @@ from typing import Any
 
 from cluster.core import wording
 from cluster.core.errors import InvalidArgumentError
+from cluster.eager.limits import cgroup_folders
 
 MAX_THREADS = 1024
 
@@ -46,21 +47,13 @@ def usable_cores() -> int:
 @cache
 def cgroup_quotas(root: Path) -> tuple[float, ...]:
     """The CPU quota, in cores, of this process's cgroups and their ancestors."""
-    quotas, lines = [], []
-    with suppress(OSError):
-        lines = os.fsdecode((root / "proc/self/cgroup").read_bytes()).splitlines()
-    for line in lines:
-        controllers, _, group = line.partition(":")[2].partition(":")
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-        own = Path(group.lstrip("/"))
-        for folder in (own, *own.parents):
-            place = root / "sys/fs/cgroup" / controllers / folder
-            with suppress(OSError, ValueError):  # no quota is "max", or -1 in version 1
-                quota, period = map(int, " ".join((place / f).read_text() for f in files).split())
-                if quota > 0:
-                    quotas.append(quota / period)
+    quotas = []
+    for folder, version in cgroup_folders(root, "cpu"):
+        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if version == 1 else ("cpu.max",)
+        with suppress(OSError, ValueError):  # no quota is "max", or -1 in version 1
+            quota, period = map(int, " ".join((folder / f).read_text() for f in files).split())
+            if quota > 0:
+                quotas.append(quota / period)
     return tuple(quotas)
 
 

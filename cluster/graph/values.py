@@ -8,13 +8,13 @@ import numpy as np
 
 from cluster.core import dtypes
 from cluster.core.dtypes import STRING, Array, DType, Opaque, Shape
-from cluster.core.errors import InvalidArgumentError, UnimplementedError
+from cluster.core.errors import InvalidArgumentError, ResourceExhaustedError, UnimplementedError
 from cluster.core.protos.graph_pb2 import AttrValue, NameAttrList
 from cluster.core.protos.tensor_pb2 import TensorProto
 from cluster.core.protos.tensor_shape_pb2 import TensorShapeProto
+from cluster.eager.limits import memory_limit
 
 REF_OFFSET = 100  # a ref type's number is its base type's plus this
-MAX_PADDED_ELEMENTS = 1 << 40  # a short list is repeated lazily, but an absurd size is refused
 # The list that holds a dtype's values, and the type that they are stored as.
 _LISTS: dict[str, tuple[str, Any]] = {
     "float32": ("float_val", np.float32),
@@ -50,7 +50,7 @@ def decode_tensor(proto: TensorProto) -> Array:
     dtype, shape = decode_dtype(proto.dtype), decode_shape(proto.tensor_shape)
     if isinstance(dtype, Opaque):
         raise UnimplementedError(f"a constant of type {dtype} holds TensorFlow's private data")
-    if shape is None or -1 in shape or len(shape) > 64 or math.prod(shape) > MAX_PADDED_ELEMENTS:
+    if shape is None or -1 in shape or len(shape) > 64:
         raise InvalidArgumentError(f"a constant cannot have the shape {shape}")
     count = math.prod(shape)
     if content := proto.tensor_content:
@@ -63,12 +63,32 @@ def decode_tensor(proto: TensorProto) -> Array:
     else:
         flat = _listed(proto, dtype)[:count]
     if len(flat) < count:
+        require_memory(count * dtype.itemsize, f"a {dtypes.name_of(dtype)} of shape {shape}")
         last = flat[-1:] if len(flat) else np.array([b"" if dtype == STRING else 0], dtype)
         if len(flat) <= 1:
             return np.broadcast_to(last.reshape(()), shape)
         flat = np.concatenate([flat, np.broadcast_to(last, count - len(flat))])
     flat.setflags(write=False)
     return flat.reshape(shape)
+
+
+def declared_bytes(proto: TensorProto) -> int:
+    """A tensor's size in memory. A file needs only one value to fill any shape."""
+    count = math.prod(max(dim.size, 0) for dim in proto.tensor_shape.dim[:64])
+    try:
+        dtype = decode_dtype(proto.dtype)
+    except UnimplementedError:
+        return 0
+    return 0 if isinstance(dtype, Opaque) else count * dtype.itemsize
+
+
+def require_memory(size: int, what: str) -> None:
+    """Half of the memory is for constants, since an op holds its input and its result at once."""
+    if size > (limit := memory_limit()) // 2:
+        raise ResourceExhaustedError(
+            f"{what} would take {size:,} bytes, over half of this process's {limit:,} bytes of "
+            "memory: check that the file is not corrupt, or use a machine with more memory"
+        )
 
 
 def encode_tensor(array: Array) -> TensorProto:

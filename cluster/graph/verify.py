@@ -13,7 +13,7 @@ from cluster.core.wording import count
 from cluster.eager.attrs import REQUIRED
 from cluster.graph.ir import Body, Module, Node, Output, Port
 from cluster.graph.order import in_order
-from cluster.graph.values import REF_OFFSET, decode_dtype
+from cluster.graph.values import REF_OFFSET, declared_bytes, decode_dtype, require_memory
 
 _FIELDS = {"string": "s", "int": "i", "float": "f", "bool": "b"}  # other kinds name their field
 # For each attribute that names functions, the attributes that list what they take and return.
@@ -27,7 +27,11 @@ _Outputs = dict[str, list[Output]]  # of the nodes whose outputs can be known
 
 
 def verify(module: Module) -> None:
-    """Raises NotFoundError for a missing op or function, and else InvalidArgumentError."""
+    """Raises unless the graph is legal and its constants fit in memory.
+
+    A missing op or function is a NotFoundError, and any other fault an InvalidArgumentError.
+    """
+    _check_memory(module)
     for body in module.bodies():
         try:
             _verify_body(module, body)
@@ -36,6 +40,19 @@ def verify(module: Module) -> None:
                 raise
             raise type(error)(f"in {body}, {error}") from None
         in_order(body)
+
+
+def _check_memory(module: Module) -> None:
+    constants = [
+        (declared_bytes(node.proto.attr["value"].tensor), node, body)
+        for body in module.bodies()
+        for node in body.nodes.values()
+        if node.op in ("Const", "HostConst") and "value" in node.proto.attr
+    ]
+    if constants:
+        _, node, body = max(constants, key=lambda each: each[0])
+        total = sum(size for size, _, _ in constants)
+        require_memory(total, f"the constants, of which {node} in {body} is the largest,")
 
 
 def _verify_body(module: Module, body: Body) -> None:
