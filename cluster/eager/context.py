@@ -124,8 +124,8 @@ class Context:
         device: str | DeviceName | None = None,
     ) -> list[Tensor]:
         """Run one of TensorFlow's ops, and give its outputs as a flat list."""
-        if self.recorder is not None and self.recorder.is_listening():
-            return self.recorder.execute(name, inputs, attrs, device)
+        if (recorder := self.recorder) is not None and recorder.is_listening():
+            return recorder.execute(name, inputs, attrs, device)
         if self._watching is not None and self._watching.is_listening():
             return self._watching.execute(name, inputs, attrs, device)
         if self._closed:
@@ -154,8 +154,8 @@ class Context:
 
     def copy(self, tensor: Tensor, device: str | DeviceName) -> Tensor:
         """`tensor` on another device. Between CPUs, a resource's handle stays where it is."""
-        if self.recorder is not None and self.recorder.is_listening():
-            return self.recorder.copy(tensor, device)
+        if (recorder := self.recorder) is not None and recorder.is_listening():
+            return recorder.copy(tensor, device)
         self._check_own(tensor)
         target = self._devices.resolve(device)
         if (custom := self._devices.custom.get(target)) is not None:

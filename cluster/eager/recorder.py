@@ -19,7 +19,7 @@ class Recorder(Protocol):
     def is_listening(self) -> bool: ...
 
     def follows(self, tensor: Tensor) -> bool:
-        """Whether `tensor` depends on a parameter that this thread is differentiating by."""
+        """Whether `tensor` depends on a parameter that is being differentiated by."""
 
     def execute(
         self,
@@ -28,6 +28,18 @@ class Recorder(Protocol):
         attrs: Mapping[str, Any] | None,
         device: str | DeviceName | None,
     ) -> list[Tensor]: ...
+
+    def record(
+        self,
+        name: str,
+        inputs: Sequence[Any],
+        attrs: Mapping[str, Any] | None,
+        outputs: list[Tensor],
+    ) -> list[Tensor]:
+        """Records an op that has already run. Use the tensors it returns in place of `outputs`."""
+
+    def refuse(self, reason: str, inputs: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
+        """Like `record`, for a step whose gradient is an error if the loss needs it."""
 
     def copy(self, tensor: Tensor, device: str | DeviceName) -> Tensor: ...
 

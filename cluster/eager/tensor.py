@@ -131,6 +131,10 @@ class Tensor:
         array: Array = self.payload
         return array.view()  # so that setting its shape or flags cannot reach this tensor
 
+    def alias(self) -> Tensor:
+        """Internal: the same value as a new object. A tape tells tensors apart by identity."""
+        return Tensor(self.context, self.device, self.dtype, self._value, self._owner, self._shape)
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         recorder = self.context.recorder
         if recorder is not None and recorder.follows(self):

@@ -27,6 +27,7 @@ from cluster.graph.running.executor import Program, execute
 from cluster.graph.running.feeds import Feed, find_feed, find_node, find_tensor
 from cluster.graph.running.linking import Linker, State, custom_device
 from cluster.graph.running.plan import Plan, Planner
+from cluster.graph.running.recording import as_result, is_followed, taping_context
 from cluster.graph.shared_names import share_names
 from cluster.graph.verify import verify
 
@@ -40,7 +41,7 @@ class _Prepared:
     feeds: list[Feed]
     tensors: list[str]
     plan: Plan
-    programs: dict[str | None, Program] = field(default_factory=dict)
+    programs: dict[tuple[str | None, bool], Program] = field(default_factory=dict)
 
 
 class Session:
@@ -64,7 +65,7 @@ class Session:
         self._planner, self._state = Planner(module), State()
         self._lock = threading.RLock()
         self._prepared: dict[tuple[tuple[str, ...], tuple[str, ...]], _Prepared] = {}
-        self._linker: Linker | None = None
+        self._linkers: dict[bool, Linker] = {}  # by whether they record for a gradient
         self._revision: object = None
         self._closed = False
         try:
@@ -79,7 +80,10 @@ class Session:
         fetches: str | Sequence[str] | Mapping[Any, str],
         feeds: Mapping[str, Any] | None = None,
     ) -> Any:
-        """An array for each `node:k`, and None for each bare `node`, in the form of `fetches`."""
+        """An array for each `node:k`, and None for each bare `node`, in the form of `fetches`.
+
+        Under `ops.value_and_grad`, if a feed depends on a parameter, tensors replace the arrays.
+        """
         if isinstance(fetches, Mapping):
             return dict(zip(fetches, self._run(list(fetches.values()), feeds), strict=True))
         if isinstance(fetches, list | tuple):
@@ -103,7 +107,7 @@ class Session:
             self._closed = True
             self._state.resources.clear()
             self._prepared.clear()
-            self._linker = None
+            self._linkers.clear()
         if self._owns_context:
             self._context.close()
 
@@ -135,9 +139,14 @@ class Session:
                 )
         fed = tuple(sorted(feeds))
         prepared = self._prepare(tuple(sorted(set(fetches))), fed)
-        arguments = [feed.take(feeds[name]) for feed, name in zip(prepared.feeds, fed, strict=True)]
-        program = self._link(prepared, self._choose_device(arguments))
+        arguments = [
+            _take(feed, feeds[name]) for feed, name in zip(prepared.feeds, fed, strict=True)
+        ]
+        taping = taping_context(arguments)
+        program = self._link(prepared, self._choose_device(arguments), taping is not None)
         results = dict(zip(prepared.tensors, execute(program, arguments), strict=True))
+        if taping is not None:
+            return [as_result(taping, results.get(name)) for name in fetches]
         return [_own(results.get(name)) for name in fetches]
 
     def _prepare(self, fetches: tuple[str, ...], fed: tuple[str, ...]) -> _Prepared:
@@ -163,21 +172,25 @@ class Session:
         plan = self._planner.plan(ports, [find_tensor(module, name) for name in tensors], runs)
         return _Prepared(feeds, tensors, plan)
 
-    def _link(self, prepared: _Prepared, device: str | None) -> Program:
+    def _link(self, prepared: _Prepared, device: str | None, records: bool) -> Program:
         with self._lock:
-            revision = self._context.revision
-            if self._linker is None or revision != self._revision:
-                self._linker = Linker(self._planner, self._context, self._state)
+            if (revision := self._context.revision) != self._revision:
                 self._revision = revision
+                self._linkers.clear()
                 for each in self._prepared.values():
                     each.programs.clear()
-            if device not in prepared.programs:
-                prepared.programs[device] = self._linker.link(prepared.plan, device)
-            return prepared.programs[device]
+            if (device, records) not in prepared.programs:
+                if records not in self._linkers:
+                    self._linkers[records] = Linker(
+                        self._planner, self._context, self._state, records
+                    )
+                program = self._linkers[records].link(prepared.plan, device)
+                prepared.programs[device, records] = program
+            return prepared.programs[device, records]
 
     def _choose_device(self, arguments: Sequence[Any]) -> str | None:
         """The session's device, or else that of a fed tensor."""
-        tensors = [each for each in arguments if type(each) is Tensor]
+        tensors = [each for each in arguments if type(each) is Tensor and each._owner is not None]
         for tensor in tensors:
             self._context._check_own(tensor)
         name = self._device or (tensors[0].device if tensors else None)
@@ -225,6 +238,13 @@ def _tensor_name(key: str, info: Any) -> str:
             "use Session.run with the names of its parts"
         )
     return str(info.name) if ":" in info.name else f"{info.name}:0"
+
+
+def _take(feed: Feed, value: Any) -> Any:
+    taken = feed.take(value)
+    if not is_followed(value):
+        return taken
+    return value if value.dtype == feed.dtype else value.astype(feed.dtype)
 
 
 def _own(value: Any) -> Any:

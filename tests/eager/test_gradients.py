@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections import namedtuple
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -174,6 +175,14 @@ def test_threads_have_their_own_tapes(x):
     thread.join()
     assert found == {2: [2, 2], 3: [3, 3]}
     assert x.context.recorder is None
+
+
+def test_a_gradient_passes_through_another_thread(x):
+    def loss(x):
+        with ThreadPoolExecutor(1) as pool:
+            return (x + pool.submit(lambda: x * 2).result()).sum()
+
+    assert grad(loss, x) == [3, 3]
 
 
 def test_an_asynchronous_context():

@@ -234,6 +234,24 @@ def twice(name, **attrs):
     return lambda x: x.context.execute(name, [x[0, :, :4], x[1, :, 1:]], attrs)[0]
 
 
+def batch_norm(**attrs):
+    def normalized(x):
+        rows = x.reshape(-1, 5)
+        images = rows[4:].reshape(2, 2, 2, 5)
+        if attrs.get("data_format") == "NCHW":
+            images = images.transpose(0, 3, 1, 2)
+        inputs = [images, rows[0], rows[1], rows[2], rows[3] + 2]
+        return x.context.execute("FusedBatchNormV3", inputs, attrs)[0]
+
+    return normalized
+
+
+def depthwise(x):
+    filters = x[:2, :2, :4].reshape(2, 2, 2, 2)
+    attrs = {"strides": [1, 1, 1, 1], "padding": "SAME"}
+    return raw("DepthwiseConv2dNative", filters, **attrs)(x.reshape(1, 6, 5, 2))
+
+
 RAW = {
     **{
         name: raw(name)
@@ -249,10 +267,13 @@ RAW = {
     "BiasAdd": lambda x: raw("BiasAdd", x[0, 0])(x),
     "ClipByValue": lambda x: raw("ClipByValue", x[::-1] * 0.3 - 0.3, x[:, ::-1] * 0.3 + 0.3)(x),
     "Cumsum": raw("Cumsum", -1, exclusive=True, reverse=True),
+    "DepthwiseConv2dNative": depthwise,
+    "EnsureShape": raw("EnsureShape", shape=(3, -1, 5)),
     "Fill": lambda x: ops.full(x.context, (2, 3), x.sum()),
     "GatherV2": raw("GatherV2", LABELS, 2, batch_dims=1),
     "MatrixBandPart": raw("MatrixBandPart", 1, 0),
     "ReverseV2": raw("ReverseV2", [1]),
+    "Select": lambda x: x.context.execute("Select", [[True, False, True], x, x * x], {})[0],
     "Slice": raw("Slice", [1, 0, 2], [1, -1, 2]),
     "Unpack": raw("Unpack", num=4, axis=1),
     "UnsortedSegmentSum": raw("UnsortedSegmentSum", LABELS - 1, 4),
@@ -270,6 +291,26 @@ def test_raw_ops_match_finite_differences(name):
 
     slope = float((ops.value_and_grad(loss)(x)[1] * step).sum())
     assert slope == pytest.approx(float(loss(x + step) - loss(x - step)) / 2, rel=1e-5)
+
+
+@pytest.mark.parametrize("data_format", ["NHWC", "NCHW"])
+@pytest.mark.parametrize("is_training", [False, True])
+def test_batch_norm_matches_its_formula(is_training, data_format):
+    def formula(x):
+        rows = x.reshape(-1, 5)
+        images = rows[4:].reshape(2, 2, 2, 5)
+        mean, variance = rows[2], rows[3] + 2
+        if is_training:
+            mean, variance = images.mean((0, 1, 2)), ops.var(images, (0, 1, 2))
+        y = (images - mean) * ops.rsqrt(variance + 0.01) * rows[0] + rows[1]
+        return y.transpose(0, 3, 1, 2) if data_format == "NCHW" else y
+
+    fused = batch_norm(is_training=is_training, data_format=data_format, epsilon=0.01)
+    x = Context().tensor(np.tanh(X), "float32")
+    got, expected = (
+        ops.value_and_grad(lambda x, f=f: ops.sin(f(x)).sum())(x)[1] for f in (fused, formula)
+    )
+    np.testing.assert_allclose(got.numpy(), expected.numpy(), rtol=1e-4, atol=1e-5)
 
 
 def test_second_derivatives():

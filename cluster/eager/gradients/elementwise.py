@@ -97,7 +97,8 @@ def _of_several(step: Step, g: Tensor, index: int) -> Tensor:
     return unbroadcast(_OF_SEVERAL[step.name][index](g, *step.inputs), step.shapes[index])
 
 
-@gradient("Add", "AddV2", "AddN", "BroadcastTo", "Identity", "Snapshot", "CheckNumerics")
+@gradient("Add", "AddV2", "AddN", "BroadcastTo")
+@gradient("CheckNumerics", "EnsureShape", "Identity", "Snapshot")
 def _add(step: Step, g: Tensor, index: int) -> Tensor:
     return unbroadcast(g, step.shapes[index])
 
@@ -118,6 +119,12 @@ def _select(step: Step, g: Tensor, index: int) -> Tensor:
     condition = step.inputs[0]
     picked = where(condition, g, 0) if index == 1 else where(condition, 0, g)
     return unbroadcast(picked, step.shapes[index])
+
+
+@gradient("Select")
+def _select_rows(step: Step, g: Tensor, index: int) -> Tensor:
+    choices = (g, run("ZerosLike", g))
+    return run("Select", step.inputs[0], *(choices if index == 1 else choices[::-1]))
 
 
 @gradient("ClipByValue", keeps=Keeps.INPUTS)

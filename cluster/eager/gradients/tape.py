@@ -143,24 +143,24 @@ def _is_continuous(dtype: DType) -> bool:
     return is_float(dtype) or isinstance(dtype, Opaque) or dtype.kind == "c"
 
 
-def alias(tensor: Tensor) -> Tensor:
-    """The same value as a new object, since a tape tells tensors apart by identity."""
-    return Tensor(
-        tensor.context, tensor.device, tensor.dtype, tensor._value, tensor._owner, tensor._shape
-    )
+def _refused(reason: str, step: Step, g: Any, index: int) -> Tensor:
+    raise UnimplementedError(reason)
 
 
 class _Thread(threading.local):
-    tapes: tuple[Tape, ...] = ()  # outermost first; empty while a recorded call runs
+    is_unheard = False  # while a recorded call runs
 
 
 class TapeRecorder:
-    """A context's recorder, for as long as any thread differentiates in it."""
+    """A context's recorder, for as long as any thread differentiates in it.
+
+    Every tape hears every thread, since a differentiated function may hand work to others.
+    """
 
     def __init__(self, context: Context) -> None:
         self._context = context
         self._thread = _Thread()
-        self._users = 0
+        self._tapes: tuple[Tape, ...] = ()
 
     @classmethod
     @contextmanager
@@ -168,23 +168,20 @@ class TapeRecorder:
         with _INSTALLING:
             recorder = context.recorder = context.recorder or cls(context)
             assert isinstance(recorder, cls)
-            recorder._users += 1
-        outer = recorder._thread.tapes
+            recorder._tapes += (tape,)
         try:
-            recorder._thread.tapes = (*outer, tape)
             yield
         finally:
-            recorder._thread.tapes = outer
             with _INSTALLING:
-                recorder._users -= 1
-                if not recorder._users:
+                recorder._tapes = tuple(each for each in recorder._tapes if each is not tape)
+                if not recorder._tapes:
                     context.recorder = None
 
     def is_listening(self) -> bool:
-        return bool(self._thread.tapes)
+        return not self._thread.is_unheard
 
     def follows(self, tensor: Any) -> bool:
-        return any(map(Tape.node_of, self._thread.tapes, repeat(tensor)))
+        return self.is_listening() and any(map(Tape.node_of, self._tapes, repeat(tensor)))
 
     def execute(
         self,
@@ -193,17 +190,32 @@ class TapeRecorder:
         attrs: Mapping[str, Any] | None,
         device: str | DeviceName | None,
     ) -> list[Tensor]:
-        context, tapes = self._context, self._thread.tapes
-        outputs: list[Tensor] = self._unheard(context.execute, name, inputs, attrs, device)
+        outputs: list[Tensor] = self._unheard(self._context.execute, name, inputs, attrs, device)
+        return self.record(name, inputs, attrs, outputs)
+
+    def record(
+        self,
+        name: str,
+        inputs: Sequence[Any],
+        attrs: Mapping[str, Any] | None,
+        outputs: list[Tensor],
+    ) -> list[Tensor]:
         if not self._follows_any(inputs):
             return outputs
         # A device may give back its input, or one tensor twice.
-        outputs = list(map(alias, outputs))
-        call, tensors = context.bind(name, inputs, attrs)
+        outputs = list(map(Tensor.alias, outputs))
+        call, tensors = self._context.bind(name, inputs, attrs)
         rule = rule_of(call)
         if rule is None or rule.derive is not flat:
-            for tape in tapes:
+            for tape in self._tapes:
                 tape.record(name, call.attrs, rule, tensors, outputs, call.has_one_output)
+        return outputs
+
+    def refuse(self, reason: str, inputs: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
+        outputs = list(map(Tensor.alias, outputs))
+        rule = Rule(partial(_refused, reason), Keeps.NOTHING)
+        for tape in self._tapes:
+            tape.record("a custom gradient", {}, rule, inputs, outputs, has_one_output=False)
         return outputs
 
     def copy(self, tensor: Tensor, device: str | DeviceName) -> Tensor:
@@ -213,18 +225,18 @@ class TapeRecorder:
         moved: Tensor = self._unheard(compute)
         if moved is tensor or not self.follows(tensor):
             return moved
-        moved = alias(moved)
-        for tape in self._thread.tapes:
+        moved = moved.alias()
+        for tape in self._tapes:
             tape.record("a copy", {}, _MOVE, [tensor], [moved])
         return moved
 
     def _unheard(self, function: Callable[..., Any], *args: Any) -> Any:
         thread = self._thread
-        tapes, thread.tapes = thread.tapes, ()
+        was_unheard, thread.is_unheard = thread.is_unheard, True
         try:
             return function(*args)
         finally:
-            thread.tapes = tapes
+            thread.is_unheard = was_unheard
 
     def _follows_any(self, values: Sequence[Any]) -> bool:
         """Lists nest no deeper than a tensor's rank, or the op would have failed."""

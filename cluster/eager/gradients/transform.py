@@ -9,7 +9,7 @@ from cluster.core.errors import InvalidArgumentError
 from cluster.core.nests import Path, leaves_with_paths, map_with_paths
 from cluster.eager.functions.arguments import integers, is_float
 from cluster.eager.functions.elementwise import ones_like, zeros_like
-from cluster.eager.gradients.tape import Node, Tape, TapeRecorder, alias
+from cluster.eager.gradients.tape import Node, Tape, TapeRecorder
 from cluster.eager.recorder import move
 from cluster.eager.tensor import Tensor
 
@@ -67,7 +67,7 @@ def _places(numbers: tuple[int, ...], count: int) -> list[int]:
 def _parameter(path: Path, leaf: Any) -> Tensor:
     """A tensor of its own for each leaf, so that other uses of the same tensor stay constants."""
     if type(leaf) is Tensor and is_float(leaf.dtype):
-        return move(leaf, partial(alias, leaf))
+        return move(leaf, leaf.alias)
     if type(leaf) is Tensor:
         problem = f"is {name_of(leaf.dtype)}: make it a float, or pass it in another argument"
     elif type(getattr(leaf, "value", None)) is Tensor:

@@ -17,6 +17,7 @@ from cluster.graph.running.control import on_host
 from cluster.graph.running.coverage import label, refusal
 from cluster.graph.running.executor import Program
 from cluster.graph.running.plan import Plan, Planner, Step
+from cluster.graph.running.recording import recorded
 from cluster.graph.running.refs import Ref, read, ref_runner
 from cluster.graph.values import row_major
 
@@ -38,10 +39,12 @@ def custom_device(context: Context, name: Any) -> str | None:
 class Linker:
     """Good for as long as the context keeps its handlers and devices.
 
-    With no custom device on the context, steps call kernels directly, on arrays.
+    With no custom device on the context, steps call kernels directly, on arrays. With
+    `records`, they also go on the tape that follows their inputs.
     """
 
-    def __init__(self, planner: Planner, context: Context, state: State) -> None:
+    def __init__(self, planner: Planner, context: Context, state: State, records: bool) -> None:
+        self._records = records
         self._planner, self._context, self._state = planner, context, state
         self._has_devices = bool(context._devices.custom)
         self._runners: dict[tuple[Call, ResourceManager], Runner] = {}
@@ -70,7 +73,7 @@ class Linker:
                 functions = [program_of(self._planner.functions[f], device) for f in step.callees]
                 try:
                     run = self._function(step, label(body, step.node), functions, device)
-                    program.steps.append((step, run))
+                    program.steps.append((step, recorded(step, run) if self._records else run))
                 except UnimplementedError:
                     missing.setdefault(step.node.op, {})[label(body, step.node)] = None
                 except Error as error:

@@ -11,6 +11,7 @@ from typing import Any
 from cluster.core.dtypes import Array
 from cluster.core.errors import Error, InvalidArgumentError, ResourceExhaustedError
 from cluster.eager.call import Call
+from cluster.graph.custom_gradients import gradient_refusal
 from cluster.graph.ir import ARG, Body, Module, Node, Port
 from cluster.graph.order import BACK_EDGES
 from cluster.graph.running import functions
@@ -49,6 +50,7 @@ class Step:
     call: Call | None = None
     callees: tuple[Callee, ...] = ()
     constant: Array | None = None
+    gradient_refusal: str | None = None  # why the step must not be differentiated
     jump: int = 0  # taken by a "begin" with no live input, and by a "repeat" with any
 
 
@@ -193,6 +195,7 @@ class _Builder:
         else:
             step.callees = functions.callees(planner.module, node)
             count = len(planner.module.outputs(node))
+        step.gradient_refusal = gradient_refusal(planner.module, node)
         is_back = node.op in BACK_EDGES
         step.inputs = tuple(self._slot(*port) for port in node.inputs)
         step.outputs = tuple(self._slot(node.name, index, is_back) for index in range(count))
