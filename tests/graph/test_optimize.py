@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from cluster import errors, graph
+from cluster import Context, errors, graph
 from cluster.core.protos.graph_pb2 import GraphDef, NameAttrList
 from cluster.graph.codec import decode, encode, parse_port
 from cluster.graph.ir import Body, Module, Node
@@ -17,6 +17,7 @@ from cluster.graph.optimizing.shape_rules import Known, infer_shape
 from cluster.graph.optimizing.sweep import sweep
 from cluster.graph.values import encode_shape
 from cluster.graph.verify import verify
+from cluster.ops import value_and_grad
 
 F32, I32, BOOL = np.dtype("float32"), np.dtype("int32"), np.dtype("bool")
 EDGES = np.array([0.0, -0.0, 1, -1, np.inf, -np.inf, np.nan, 1e-45, 3e38, 0.1, 2.5], F32)
@@ -122,7 +123,7 @@ ROWS = {
     "tile-and-cast": (lambda b: b.Tile(b.Cast(b.x, SrcT=F32, DstT=F32), [1, 1]), ""),
     "tile-of-wrong-rank": (lambda b: b.Tile(b.x, [1]), "Tile"),
     "slices": (lambda b: whole(b, b.Slice(b.x, [0, 0], [-1, 3], Index=I32), [0], [9]), ""),
-    "identities": (lambda b: b.StopGradient(b.Snapshot(b.Identity(b.x))), ""),
+    "identities": (lambda b: b.Snapshot(b.Identity(b.x)), ""),
     "copy-to-a-device": (lambda b: b.Identity(b.x, device="/cpu:0"), "Identity"),
     "swapped": (lambda b: b.Sub(b.Mul(b.x, 2.0), b.Mul(2.0, b.x)), "Mul Sub"),
     "not-swapped": (
@@ -390,3 +391,39 @@ def test_folding_a_view_does_not_change_the_order_of_a_later_sum(use):
     g, feeds = b.graph(use(b, b.Transpose(matrix, [1, 0]))), {"x:0": np.float32(1.3)}
     optimized = graph.optimize(g, ["x", "out"])
     assert outcome(g, ["out:0"], feeds) == outcome(optimized, ["out:0"], feeds)
+
+
+def gradient_of(g):
+    """The gradient of the sum of `out` by `x`, or the kind of error."""
+    session = graph.Session(g)
+    loss = value_and_grad(lambda x: session.run("out:0", {"x:0": x}).sum())
+    try:
+        return loss(Context().tensor(np.full((2, 3), 3, F32)))[1].numpy().max()
+    except errors.UnimplementedError as error:
+        return type(error)
+
+
+CUSTOM = {"_gradient_op_type": "CustomGradient-1"}
+REFUSED = errors.UnimplementedError
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        pytest.param(lambda b: b.Mul(b.x, b.StopGradient(b.x)), 3, id="stopped"),
+        pytest.param(lambda b: b.Neg(b.StopGradient(b.Neg(b.x))), 0, id="between-inverses"),
+        pytest.param(
+            lambda b: b.AddV2(b.Square(b.x), b.Square(b.StopGradient(b.x))), 6, id="no-duplicate"
+        ),
+        pytest.param(lambda b: b.PreventGradient(b.x), REFUSED, id="prevented"),
+        pytest.param(lambda b: b.Bitcast(b.x, type=F32), REFUSED, id="bitcast"),
+        pytest.param(lambda b: b.IdentityN(b.x, T=[F32], **CUSTOM), REFUSED, id="custom"),
+        pytest.param(lambda b: b.Neg(b.Neg(b.x, **CUSTOM), **CUSTOM), REFUSED, id="overridden"),
+    ],
+)
+def test_no_gradient_changes(make, expected):
+    b = Builder()
+    g = b.graph(make(b))
+    optimized = graph.optimize(g, ["x", "out"])
+    assert gradient_of(g) == gradient_of(optimized) == expected
+    assert ops(optimized) == ops(g)

@@ -154,8 +154,13 @@ def _drop_single(sweep: Sweep, node: Node) -> bool:
 
 
 def _drop_cast(sweep: Sweep, node: Node) -> bool:
-    target = node.get("DstT" if node.op == "Cast" else "type")
-    return _dtype(node) == target and _pass_on(sweep, node, node.inputs[0], [])
+    return _dtype(node) == node.get("DstT") and _pass_on(sweep, node, node.inputs[0], [])
+
+
+def _drop_bitcast(sweep: Sweep, node: Node) -> bool:
+    """Of floats it stays, since it has no gradient and an Identity has one."""
+    is_idle = _dtype(node) == node.get("type") and _dtype_name(node) in INTEGERS
+    return is_idle and _pass_on(sweep, node, node.inputs[0], [])
 
 
 def _drop_squeeze(sweep: Sweep, node: Node) -> bool:
@@ -242,7 +247,7 @@ _RULES: dict[str, tuple[Callable[[Sweep, Node], bool], ...]] = {
     **dict.fromkeys(_INVOLUTIONS, (_cancel_involution,)),
     **dict.fromkeys(_IDEMPOTENT, (_drop_repeat,)),
     "AddN": (_drop_single,),
-    "Bitcast": (_drop_cast,),
+    "Bitcast": (_drop_bitcast,),
     "Cast": (_drop_cast,),
     "EnsureShape": (_drop_met_check,),
     "Reshape": (_skip_reshape, _drop_idle),

@@ -5,8 +5,8 @@ from cluster.graph.optimizing.scope import FLOW, is_placed_with
 from cluster.graph.optimizing.shape_rules import ops
 from cluster.graph.optimizing.sweep import Sweep
 
+# StopGradient and PreventGradient hand on the value, but not the gradient.
 _IDENTITIES = ops("Identity PlaceholderWithDefault Snapshot")
-_GRADIENT_STOPS = ops("PreventGradient StopGradient")
 
 
 def remove_identities(sweep: Sweep, node: Node) -> None:
@@ -30,11 +30,7 @@ def _absorb_waiting_identities(sweep: Sweep, node: Node) -> None:
 
 def _is_idle(sweep: Sweep, node: Node) -> bool:
     # An IdentityN of several tensors also makes each wait for the others.
-    if not (
-        node.op in _IDENTITIES
-        or (node.op == "IdentityN" and len(node.inputs) == 1)
-        or (node.op in _GRADIENT_STOPS and not sweep.scope.keeps_gradients)
-    ):
+    if not (node.op in _IDENTITIES or (node.op == "IdentityN" and len(node.inputs) == 1)):
         return False
     source = sweep.nodes[node.inputs[0].node]
     if node.op == "Snapshot" and sweep.reads_variable(node):

@@ -25,7 +25,6 @@ class Kept:
     functions: set[str] = field(default_factory=set)
     captured: dict[str, set[str]] = field(default_factory=dict)  # nodes of functions
     signatures: set[str] = field(default_factory=set)
-    is_trainable: bool = False  # TensorFlow may yet differentiate the functions
 
 
 def what_to_keep(g: Graph, module: Module, keep: Iterable[str] | None) -> Kept:
@@ -47,7 +46,6 @@ def what_to_keep(g: Graph, module: Module, keep: Iterable[str] | None) -> Kept:
             kept.nodes |= inputs | (nodes.keys() - consumed)
             for collection in meta.collection_def.values():
                 kept.nodes.update(map(node_of, collection.node_list.value))
-    kept.is_trainable = bool(meta.object_graph_def.nodes)
     for saved in meta.object_graph_def.nodes:
         if function := saved.captured_tensor.concrete_function:
             kept.captured.setdefault(function, set()).add(node_of(saved.captured_tensor.name))

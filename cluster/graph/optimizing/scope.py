@@ -7,6 +7,7 @@ from functools import cache
 
 from cluster.eager.signature import is_op, signature_of
 from cluster.eager.table import row_of
+from cluster.graph.custom_gradients import overrides_gradient
 from cluster.graph.ir import ARG, Body, Module, Node
 from cluster.graph.optimizing.kept import Kept
 
@@ -32,11 +33,12 @@ class Scope:
     roots: set[str]  # they stay, with all that they need
     opaque: set[str]  # they may be fed, so nothing is assumed of their outputs
     stateful_functions: set[str]
-    keeps_gradients: bool
     budget: Budget
 
     def is_pure(self, node: Node) -> bool:
-        """Whether it has no effect, and its outputs follow from its inputs."""
+        """Whether it has no effect, and its outputs and gradient follow from its op and inputs."""
+        if overrides_gradient(node):
+            return False
         if _is_pure_op(node.op):
             return True
         is_call = node.op in _PURE_CALLS or node.op in self.module.functions
@@ -48,18 +50,13 @@ class Scope:
 
 def scopes(module: Module, kept: Kept) -> Iterator[Scope]:
     stateful, budget = _stateful_functions(module), Budget()
-    yield Scope(
-        module, module.main, kept.nodes, kept.nodes | kept.feedable, stateful, False, budget
-    )
-    keeps_gradients = kept.is_trainable or any(
-        node.op == "SymbolicGradient" for body in module.bodies() for node in body.nodes.values()
-    )
+    yield Scope(module, module.main, kept.nodes, kept.nodes | kept.feedable, stateful, budget)
     for name, body in module.functions.items():
         if _is_template(body):
             continue
         named = {*body.effects.values(), *(kept.captured.get(name, set()) & body.nodes.keys())}
-        if keeps_gradients:  # TensorFlow's gradients want each result to be a tensor of its own
-            named.update(port.node for port in body.results)
+        # TensorFlow's gradients want each result to be a tensor of its own.
+        named.update(port.node for port in body.results)
         # A call by name runs every stateful node, whether or not a result needs it.
         effects = {
             node.name
@@ -67,7 +64,7 @@ def scopes(module: Module, kept: Kept) -> Iterator[Scope]:
             if _has_state(module, node) or not stateful.isdisjoint(module.callees(node))
         }
         roots = {*body.arguments, *named, *effects}
-        yield Scope(module, body, roots, named, stateful, keeps_gradients, budget)
+        yield Scope(module, body, roots, named, stateful, budget)
 
 
 def notes(node: Node) -> dict[str, bytes]:
