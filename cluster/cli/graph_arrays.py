@@ -27,9 +27,8 @@ def read_inputs(specs: Iterable[str], inputs: Sequence[str]) -> dict[str, Array]
     """Each spec is `NAME=FILE` or `FILE`. A lone array goes to the only one of `inputs`."""
     arrays: dict[str, Array] = {}
     for spec in specs:
-        name, _, path = (
-            ("", "", spec) if os.path.exists(spec) or "=" not in spec else spec.partition("=")
-        )
+        is_file = "=" not in spec or os.path.exists(os.path.expanduser(spec))
+        name, _, path = ("", "", spec) if is_file else spec.partition("=")
         found = _read(path)
         if not isinstance(found, dict):
             if not name and len(inputs) != 1:
@@ -50,7 +49,7 @@ def read_inputs(specs: Iterable[str], inputs: Sequence[str]) -> dict[str, Array]
 
 def _read(path: str) -> Array | dict[str, Array]:
     try:
-        with explained("read", path), open(path, "rb") as file:
+        with explained("read", path), open(os.path.expanduser(path), "rb") as file:
             loaded = np.load(file, allow_pickle=False)
             if isinstance(loaded, np.ndarray):
                 return as_array(loaded)

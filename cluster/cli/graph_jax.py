@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from cluster.core.errors import InvalidArgumentError
 from cluster.graph.model import Graph
 from cluster.graph.tracing import traced
 
@@ -16,11 +15,7 @@ def run(
     """With 64-bit types on, and with a failed Assert or a bad index as an error."""
     function = traced(g, fetches, list(feeds), init)  # which says so if JAX is missing
     import jax
-    from jax.experimental import checkify
 
     with jax.enable_x64():
-        # The arrays stay outside checkify, which would narrow or refuse them before our checks.
-        failure, results = checkify.checkify(lambda: function(*feeds.values()))()
-    if message := failure.get():
-        raise InvalidArgumentError(message.removesuffix(" (`check` failed)"))
+        results = function(*feeds.values())
     return [None if each is None else np.asarray(each) for each in results]

@@ -159,3 +159,25 @@ def test_run_on_jax():
     np.testing.assert_array_equal(np.load("v.npy"), X, strict=True)
     assert "cannot trace node 'set'" in command("run g.pb --fetch set --backend jax", 1)
     assert "numpy or jax" in command("run model --backend tpu", 2)
+
+
+def test_a_variable_with_no_checkpoint_needs_init_on_both_backends():
+    g = graph.load("g.pb")
+    next(node for node in g.graph_def.node if node.name == "set").name = "v/Assign"
+    graph.save(g, "g.pb")
+    for backend in ("numpy", "jax"):
+        assert "'v' has no value" in command(f"run g.pb --fetch v --backend {backend}", 1)
+        command(f"run g.pb --fetch v --backend {backend} --init v/Assign -o {backend}.npy")
+        np.testing.assert_array_equal(np.load(f"{backend}.npy"), X, strict=True)
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    home = tmp_path / "home"
+    home.mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    np.save(home / "x.npy", X)
+    command("upgrade model ~/model")
+    assert command("show ~/model --json")["signatures"]
+    command("run ~/model -i values=~/x.npy -i flip=yes.npy -o ~/y.npy")
+    np.testing.assert_array_equal(np.load(home / "y.npy"), -X, strict=True)
+    assert not Path("~").exists()

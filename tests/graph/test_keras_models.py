@@ -36,5 +36,7 @@ def test_a_keras_model_matches_tensorflow(name, tmp_path):
 
     serving = loaded.signatures["serving_default"]
     [output] = serving.outputs.values()
-    [got] = jax.jit(graph.to_jax(loaded, [output.name], [serving.inputs[input_name].name]))(images)
+    function = jax.jit(graph.to_jax(loaded, [output.name], [serving.inputs[input_name].name]))
+    assert "callback" not in str(function.trace(images).jaxpr)  # checks cost such a model nothing
+    [got] = function(images)
     np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-4, strict=True)

@@ -1,5 +1,9 @@
 """TensorFlow builds and runs each graph, and its JAX function must agree or refuse by name."""
 
+import os
+import subprocess
+import sys
+
 import jax
 import numpy as np
 import pytest
@@ -36,8 +40,8 @@ def build():
     (v1.enable_control_flow_v2 if was_on else v1.disable_control_flow_v2)()
 
 
-def function_of(g):
-    return graph.to_jax(g, ["out:0"], ["x:0", "n:0"])
+def function_of(g, **options):
+    return graph.to_jax(g, ["out:0"], ["x:0", "n:0"], **{"initialize": True, **options})
 
 
 def repeat(tf, count, step, start, **options):
@@ -183,6 +187,144 @@ def test_checkify_sees_asserts_and_bad_indices(build):
     assert "too {few}" in function(X, 0)[0].get()
     assert "'cell'" in function(X, 3)[0].get()
     assert "'row'" in function(X[:2], 2)[0].get()
+
+
+def asserted(tf, x, n):
+    with tf.control_dependencies([tf.Assert(n < 9, ["too many"], name="bad")]):
+        return x * 2
+
+
+def endless_past_the_end(tf, x, n):
+    """XLA clamps the index, so with no check the loop would read the last row for good."""
+    rows = tf.constant([0, 0, 0, 1])
+    [end] = tf.while_loop(
+        lambda i: tf.not_equal(tf.gather(rows, i, name="bad"), 0),
+        lambda i: [i + 1],
+        [n],
+        return_same_structure=True,
+    )
+    return x * tf.cast(end, tf.float32)
+
+
+def as_factor(model):
+    return lambda tf, x, n: x * tf.cast(model(tf, n), tf.float32)
+
+
+# Each passes with n = 2, and fails with n = 9.
+FAILING = {
+    "assert": asserted,
+    "check-numerics": lambda tf, x, n: tf.check_numerics(
+        x / tf.cast(9 - n, tf.float32), "inf", name="bad"
+    ),
+    "gather": lambda tf, x, n: tf.gather(x, n, name="bad"),
+    "in-a-branch": lambda tf, x, n: tf.cond(
+        n > 3, lambda: tf.gather(x, n + 4, name="bad"), lambda: x[0]
+    ),
+    "in-a-loop": lambda tf, x, n: repeat(tf, n, lambda i, v: v + tf.gather(x, i, name="bad"), x),
+    "in-a-loops-condition": endless_past_the_end,
+    "floor-div": as_factor(lambda tf, n: tf.raw_ops.FloorDiv(x=7, y=9 - n, name="bad")),
+    "floor-mod": as_factor(lambda tf, n: tf.raw_ops.FloorMod(x=8, y=9 - n, name="bad")),
+    "constant-zero-divisor": lambda tf, x, n: tf.cond(
+        n > 3,
+        lambda: as_factor(lambda tf, n: tf.raw_ops.Div(x=n, y=0, name="bad"))(tf, x, n),
+        lambda: x,
+    ),
+    "power": as_factor(lambda tf, n: tf.pow(2, 3 - n, name="bad")),
+    "label": lambda tf, x, n: tf.raw_ops.SparseSoftmaxCrossEntropyWithLogits(
+        features=x, labels=tf.fill([4], n), name="bad"
+    )[0],
+    "segment": lambda tf, x, n: tf.math.unsorted_segment_sum(x, [0, -1, n, 1], 3, name="bad"),
+}
+
+
+@pytest.mark.parametrize("name", FAILING)
+def test_a_failed_check_is_an_error(build, name):
+    g, reference = build(FAILING[name], "v2")
+    function = function_of(g)
+    for run, error in [(function, errors.InvalidArgumentError), (jax.jit(function), RuntimeError)]:
+        with pytest.raises(error, match=r"node '[^']*(bad|Assert)"):
+            jax.block_until_ready(run(X, 9))
+        np.testing.assert_allclose(run(X, 2)[0], reference(X, 2), rtol=1e-5)
+
+
+def test_checks_hold_under_transformations(build):
+    function = function_of(build(asserted)[0])
+    gradient = jax.grad(lambda x, n: function(x, n)[0].sum())
+    batched = jax.vmap(lambda x, n: function(x, n)[0], (None, 0))
+    for run, good, bad in [(gradient, 2, 9), (batched, np.int32([1, 2]), np.int32([1, 9]))]:
+        for form in (run, jax.jit(run)):
+            with pytest.raises((errors.InvalidArgumentError, RuntimeError), match="too many"):
+                jax.block_until_ready(form(X, bad))
+            assert form(X, good).shape[-2:] == X.shape
+    np.testing.assert_array_equal(gradient(X, 2), np.full_like(X, 2))
+
+
+@pytest.mark.parametrize("name", ["in-a-branch", "in-a-loop"])
+def test_vmap_checks_only_the_way_that_each_row_takes(build, name):
+    g, reference = build(FAILING[name])
+    counts = np.int32([0, 3])
+    [got] = jax.jit(jax.vmap(function_of(g), (None, 0)))(X, counts)
+    np.testing.assert_allclose(got, [reference(X, n) for n in counts], rtol=1e-5)
+
+
+def test_only_a_graph_with_checks_on_calls_the_host(build):
+    g, _ = build(asserted)
+    unchecked = function_of(g, checks=False)
+    np.testing.assert_array_equal(jax.jit(unchecked)(X, 9)[0], X * 2)
+    assert "too many" in checkify.checkify(unchecked)(X, 9)[0].get()
+    cannot_fail = function_of(build(lambda tf, x, n: repeat(tf, n, lambda i, v: v * 2, x))[0])
+    for function, calls in [(function_of(g), True), (unchecked, False), (cannot_fail, False)]:
+        assert ("callback" in jax.jit(function).lower(X, 2).as_text()) == calls
+
+
+SHARDED = """
+import sys, jax, numpy as np
+from cluster import graph
+function = jax.jit(graph.to_jax(graph.load(sys.argv[1]), ["out:0"], ["x:0"]))
+for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
+    rows = jax.NamedSharding(jax.make_mesh((4,), ("rows",), (kind,)), jax.P("rows"))
+    x = np.ones((4, 3), np.float32)
+    [y] = function(jax.device_put(x, rows))
+    print(y.sharding.shard_shape(y.shape), float(y.sum()))
+    x[3] = np.nan
+    try:
+        jax.block_until_ready(function(jax.device_put(x, rows)))
+    except RuntimeError as error:
+        print("not finite" in str(error))
+"""
+
+
+def test_sharded_inputs_are_checked_and_stay_sharded(build, tmp_path):
+    g, _ = build(lambda tf, x, n: tf.check_numerics(x * 2, "not finite"))
+    graph.save(g, tmp_path / "g.pb")
+    result = subprocess.run(
+        [sys.executable, "-c", SHARDED, tmp_path / "g.pb"],
+        env=os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert result.stdout.splitlines() == ["(1, 3) 24.0", "True"] * 2, result.stderr
+
+
+def test_a_model_with_no_checkpoint_is_refused(build):
+    g, _ = build(variables)
+    with pytest.raises(errors.FailedPreconditionError, match=r"no checkpoint.*initialize=True"):
+        graph.to_jax(g, ["out:0"], ["x:0", "n:0"])
+
+
+def test_a_gradient_that_the_graph_forbids_or_replaces_is_refused(build):
+    def reversal(tf, x, n):
+        return tf.custom_gradient(lambda x: (x * 2, lambda g: -g))(x)
+
+    def prevented(tf, x, n):
+        return tf.raw_ops.PreventGradient(input=x * 2, message="frozen")
+
+    for model, reason in [(reversal, "custom gradient"), (prevented, "frozen")]:
+        function = jax.jit(function_of(build(model)[0]))
+        np.testing.assert_array_equal(function(X, 0)[0], X * 2)
+        with pytest.raises(errors.UnimplementedError, match=reason):
+            jax.grad(lambda x, f=function: f(x, 0)[0].sum())(X)
 
 
 def test_wrong_calls_are_explained(build):

@@ -9,13 +9,30 @@ from cluster.core.errors import FailedPreconditionError, InvalidArgumentError
 from cluster.graph.model import Graph
 
 
-def to_jax(g: Graph, fetches: Sequence[str], feeds: Sequence[str] = ()) -> Callable[..., list[Any]]:
-    """A function from the arrays of `feeds`, in order, to a list of those of `fetches`."""
-    return traced(g, fetches, feeds)
+def to_jax(
+    g: Graph,
+    fetches: Sequence[str],
+    feeds: Sequence[str] = (),
+    *,
+    checks: bool = True,
+    initialize: bool = False,
+) -> Callable[..., list[Any]]:
+    """A function from the arrays of `feeds`, in order, to a list of those of `fetches`.
+
+    With `checks` off, a failed Assert or a bad index is no error. With `initialize`, a model
+    that has no checkpoint gets its variables' initial values.
+    """
+    return traced(g, fetches, feeds, checks=checks, initialize=initialize)
 
 
 def traced(
-    g: Graph, fetches: Sequence[str], feeds: Sequence[str], init: Sequence[str] = ()
+    g: Graph,
+    fetches: Sequence[str],
+    feeds: Sequence[str],
+    init: Sequence[str] = (),
+    *,
+    checks: bool = True,
+    initialize: bool = False,
 ) -> Callable[..., list[Any]]:
     """The nodes of `init` run first, once, on NumPy."""
     if find_spec("jax") is None:
@@ -27,7 +44,8 @@ def traced(
         raise InvalidArgumentError(
             f"to_jax takes a Graph, not {reprlib.repr(g)}: get one from graph.load"
         )
-    return function_of(load(g, _names(fetches, "fetches"), _names(feeds, "feeds"), init))
+    loaded = load(g, _names(fetches, "fetches"), _names(feeds, "feeds"), init, initialize)
+    return function_of(loaded, checks)
 
 
 def _names(given: Any, what: str) -> list[str]:

@@ -23,7 +23,6 @@ from cluster.graph.tracing.values import (
     UntraceableError,
     agree,
     blank,
-    check_range,
     is_array,
     is_traced,
     known,
@@ -74,7 +73,7 @@ def _length(held: Any) -> Any:
 
 def _read(site: Site, held: Any, indices: Any, hint: PartialShape = None) -> Any:
     data = _stacked(held, hint)
-    check_range(indices, 0, len(data), site.where)
+    site.check_range(indices, 0, len(data))
     if not len(data):
         return blank((*indices.shape, *data.shape[1:]), data.dtype)
     xp = namespace(data, indices)
@@ -92,7 +91,7 @@ def _write(site: Site, held: Any, indices: Any, rows: Any, grows: bool, adds: bo
     data = _stacked(held, shape)
     if grows and (more := int(known(indices, "index").max(initial=-1)) + 1 - len(data)) > 0:
         data = namespace(data).concatenate([data, blank((more, *shape), data.dtype)])
-    check_range(indices, 0, len(data), site.where)
+    site.check_range(indices, 0, len(data))
     if not len(data):
         return held.holding(data)
     if namespace(data, indices, rows) is jnp:
@@ -165,6 +164,7 @@ def _pop(site: Site, held: Any, *shape: Any) -> list[Any]:
         raise InvalidArgumentError("there is nothing to pop")
     if not is_traced(pile.count):
         return [Pile.of(*items[:-1]), items[-1]]
+    site.check(pile.count > 0, "there is nothing to pop")
     top = pile.count - 1
     return [Pile(items, top), items[0] if _are_alike(*items) else jnp.stack(items)[top]]
 

@@ -22,6 +22,7 @@ from cluster.graph.upgrading import upgrade
 from cluster.graph.upgrading.regions import FILLER
 
 _V1_FLOW = {"Switch", "Merge", "Enter", "Exit", "NextIteration", "LoopCond"}
+_CHECKS = ("Assert", "CheckNumerics")  # stateful only so that they always run
 _DECLARATIONS = (*VARIABLES, "VarHandleOp")
 _READERS = (
     *_DECLARATIONS,
@@ -47,7 +48,9 @@ class Loaded:
     variables: ResourceManager
 
 
-def load(g: Graph, fetches: Sequence[str], fed: Sequence[str], init: Sequence[str]) -> Loaded:
+def load(
+    g: Graph, fetches: Sequence[str], fed: Sequence[str], init: Sequence[str], initialize: bool
+) -> Loaded:
     functions = g.graph_def.library.function
     nodes = [*g.graph_def.node, *(node for each in functions for node in each.node_def)]
     has_v1_flow = any(node.op.removeprefix("Ref") in _V1_FLOW for node in nodes)
@@ -71,8 +74,15 @@ def load(g: Graph, fetches: Sequence[str], fed: Sequence[str], init: Sequence[st
                 raise refusal(module.main, node, f"JAX has no arrays of {name_of(dtype)}")
         for name in init:
             session.run([name])
-        if g.restore is None:
-            _initialize(session, module.main, plan.body.nodes.values())
+        if g.restore is None and (unset := _unset(session, plan.body.nodes.values())):
+            if not initialize:
+                raise FailedPreconditionError(
+                    f"the model has no checkpoint, so variable {unset[0].name!r} has no value: "
+                    "load a SavedModel with its variables/, or a .meta file with its checkpoint "
+                    "beside it. To run it untrained, pass initialize=True to to_jax, or "
+                    "--init NODE to the command"
+                )
+            _initialize(session, module.main, unset)
         variables = ResourceManager()
         for key, resource in resources._resources.items():
             if isinstance(resource, Variable):
@@ -104,7 +114,7 @@ def obstacle(step: Step) -> str | None:
     if call.row.kernel is None:
         return None  # perhaps only the text of an Assert needs it
     has_state = call.signature.is_stateful or "resource_manager" in keywords_of(call.row.kernel)
-    if has_state and call.name != "Assert" and RESOURCE not in call.output_dtypes:
+    if has_state and call.name not in _CHECKS and RESOURCE not in call.output_dtypes:
         return "it has an effect on the host. Use graph.Session"
     return None
 
@@ -130,23 +140,29 @@ def _mark_fillers(planner: Planner) -> None:
                 plan.constants[slot] = value.view(Filler)
 
 
-def _initialize(session: Session, main: Body, needed: Iterable[Node]) -> None:
-    """Run the initializer, which TensorFlow names `VARIABLE/Assign`, of each unset variable."""
+def _unset(session: Session, nodes: Iterable[Node]) -> list[Node]:
+    """The variables among `nodes` that have no value."""
     resources = session._state.resources._resources
+    return [
+        node
+        for node in nodes
+        if node.op in _DECLARATIONS
+        and (node.get("container"), node.get("shared_name")) not in resources
+    ]
+
+
+def _initialize(session: Session, main: Body, needed: list[Node]) -> None:
+    """Run the initializer, which TensorFlow names `VARIABLE/Assign`, of each unset variable."""
 
     def run(nodes: Iterable[Node]) -> None:
         for node in nodes:
-            if node.op in _DECLARATIONS:
-                key = node.get("container"), node.get("shared_name")
-                names = [f"{name}/Assign" for name in (node.name, key[1])]
-                found = [name for name in names if name in main.nodes]
-                if found and key not in resources:
-                    # One that needs a feed, or another variable, leaves its own unset.
-                    with suppress(FailedPreconditionError, InvalidArgumentError):
-                        session.run(found[:1])
+            if _unset(session, [node]):
+                names = [f"{name}/Assign" for name in (node.name, node.get("shared_name"))]
+                # One that needs a feed, or another variable, leaves its own unset.
+                with suppress(FailedPreconditionError, InvalidArgumentError):
+                    session.run([name for name in names if name in main.nodes][:1])
 
-    needed = [node for node in needed if node.op in _DECLARATIONS]
     run(needed)
-    if any((node.get("container"), node.get("shared_name")) not in resources for node in needed):
+    if _unset(session, needed):
         run(main.nodes.values())
         run(needed)

@@ -8,6 +8,7 @@ import jax
 
 from cluster.graph.running.functions import Callee
 from cluster.graph.running.plan import Plan
+from cluster.graph.tracing.checks import FAILURE
 from cluster.graph.tracing.joins import GROWS, Refuse, contents, filled, lasting, mismatch
 from cluster.graph.tracing.values import (
     Pile,
@@ -41,7 +42,7 @@ def run_while(
         inputs = tracer.run(body, inputs)
     origins = _origins(body, tracer.functions)
     loop = _Loop(tracer, plans, refuse, inputs, {at for at, o in enumerate(origins) if at == o})
-    while True:  # each retrace fills or refuses a value, so this ends
+    while True:  # each retrace fills or refuses a value, or finds the first check, so this ends
         try:
             return loop.trace()
         except _RetraceError:
@@ -62,13 +63,19 @@ class _Loop:
         self._tracer, self._plans, self._refuse, self._invariant = tracer, plans, refuse, invariant
         self._count, self._keys = len(inputs), list(tracer.state)
         self._start = [*inputs, *tracer.state.values()]
+        # After a failed check the values are arbitrary, so the loop might never end by itself.
+        self._stops_on_failure = is_traced(tracer.state.get(FAILURE))
 
     def trace(self) -> list[Any]:
         carried = jax.lax.while_loop(self._goes_on, self._step, self._carried(self._start))
         values, self._tracer.state = self._unpacked(carried)
+        if self._stops_on_failure:  # XLA's condition cannot pass on a failure of its own
+            self._tracer.run(self._plans[0], values)
         return values
 
     def _varies(self, place: int, leaf: Any) -> bool:
+        if place >= self._count and self._keys[place - self._count] == FAILURE:
+            return self._stops_on_failure
         is_fixed = place in self._invariant or type(self._start[place]) is Pile
         return not is_fixed and is_array(leaf) and not narrowing(leaf.dtype)
 
@@ -89,14 +96,24 @@ class _Loop:
         values, state = self._unpacked(carried)
         with self._tracer.perhaps(state):
             [result] = self._tracer.run(self._plans[0], values)
-            if any(self._tracer.state[key] is not state[key] for key in state):
-                raise self._refuse("its condition changes a TensorArray or a stack")
-        return is_true(result)
+            after = self._tracer.state
+        if any(after[key] is not state[key] for key in state if key != FAILURE):
+            raise self._refuse("its condition changes a TensorArray or a stack")
+        self._notice_checks(state, after)
+        return (
+            is_true(result) & (after[FAILURE] == 0) if self._stops_on_failure else is_true(result)
+        )
+
+    def _notice_checks(self, before: State, after: State) -> None:
+        if not self._stops_on_failure and after.get(FAILURE) is not before.get(FAILURE):
+            self._stops_on_failure = True
+            raise _RetraceError
 
     def _step(self, carried: list[Any]) -> list[Any]:
         values, state = self._unpacked(carried)
         with self._tracer.perhaps(state):
             results, after = self._tracer.run(self._plans[1], values), self._tracer.state
+        self._notice_checks(state, after)
         new = lasting(state, after)[len(state) :]
         self._keys += new
         self._start += [key.blank for key in new]

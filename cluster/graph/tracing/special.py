@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from cluster.core.errors import InvalidArgumentError, UnimplementedError
 from cluster.eager.call import Call
 from cluster.eager.kernels._indexing import read_ints, read_shape
 from cluster.eager.kernels.slicing import as_subscript, resolve_strided_slice
-from cluster.graph.tracing.values import check, check_range, is_traced, known
+from cluster.graph.tracing.values import is_traced, known
 
 if TYPE_CHECKING:
     from cluster.graph.tracing.tracer import Tracer
@@ -25,6 +25,20 @@ class Site(NamedTuple):
     call: Call
     where: str
     refuse: Callable[[str], UnimplementedError]
+
+    def check(self, condition: Any, problem: str) -> None:
+        """An error at run time if `condition` is false."""
+        if is_traced(condition) or not condition:
+            self.tracer.check(condition, f"{self.where}: {problem}")
+
+    def check_range(self, indices: Any, start: int, stop: int, what: str = "an index") -> None:
+        fits = indices >= max(start, np.iinfo(indices.dtype).min)
+        if stop <= np.iinfo(indices.dtype).max:  # JAX would wrap a larger bound around
+            fits &= indices < stop
+        fits, problem = fits.all(), f"{what} is not in [{start}, {stop})"
+        if not is_traced(fits) and not fits:  # NumPy may be about to use it
+            raise InvalidArgumentError(problem)
+        self.check(fits, problem)
 
 
 def plain(site: Site, *inputs: Any) -> list[Any]:
@@ -54,7 +68,7 @@ def _slice(site: Site, value: Any, begin: Any, size: Any) -> list[Any]:
         sizes.append(length - int(known(start, "begin")) if count == -1 else count)
         if not 0 <= sizes[-1] <= length:
             raise InvalidArgumentError(f"the size {counts} does not fit the shape {value.shape}")
-        check_range(start, 0, length - sizes[-1] + 1, site.where)
+        site.check_range(start, 0, length - sizes[-1] + 1)
     return [jax.lax.dynamic_slice(value, list(jnp.maximum(begin, 0)), sizes)]
 
 
@@ -82,7 +96,7 @@ def _strided_slice(site: Site, value: Any, begin: Any, end: Any, strides: Any) -
     for axis, part in enumerate(part for part in index if part is not None):
         if isinstance(part, int):
             pick, length = next(picks), value.shape[axis]
-            check_range(pick, -length, length, site.where)
+            site.check_range(pick, -length, length)
             value = jax.lax.dynamic_index_in_dim(value, pick, axis)
     return [value[as_subscript(index)]]
 
@@ -98,7 +112,7 @@ def _strided_slice_grad(site: Site, shape: Any, *rest: Any) -> list[Any]:
 def _gather(site: Site, params: Any, indices: Any, *axis: Any) -> list[Any]:
     [taken] = plain(site, params, indices, *axis)
     if taken.size:
-        check_range(indices, 0, params.shape[axis[0].item() if axis else 0], site.where)
+        site.check_range(indices, 0, params.shape[axis[0].item() if axis else 0])
     return [taken]
 
 
@@ -108,7 +122,7 @@ def _indexed(site: Site, *inputs: Any) -> list[Any]:
     indices, indexed = (inputs[0], result) if site.call.name == "ScatterNd" else inputs[1::-1]
     if site.call.attrs["bad_indices_policy"] != "IGNORE":
         for axis in range(indices.shape[-1]):
-            check_range(indices[..., axis], 0, indexed.shape[axis], site.where)
+            site.check_range(indices[..., axis], 0, indexed.shape[axis])
     return [result]
 
 
@@ -139,8 +153,29 @@ def _dynamic_stitch(site: Site, *inputs: Any) -> list[Any]:
 
 def _check_numerics(site: Site, tensor: Any) -> list[Any]:
     message = site.call.attrs["message"]
-    check(jnp.isfinite(tensor).all(), f"{site.where}: {message} : Tensor had Inf or NaN values")
+    site.check(jnp.isfinite(tensor).all(), f"{message} : Tensor had Inf or NaN values")
     return [tensor]
+
+
+def without_gradient(reason: str, inputs: list[Any], outputs: list[Any]) -> list[Any]:
+    """`outputs`, whose derivative by any of `inputs` is an error."""
+
+    @jax.custom_jvp
+    def passed(sources: list[Any], values: list[Any]) -> list[Any]:
+        return values
+
+    @passed.defjvp
+    def _(primals: Any, tangents: Any) -> NoReturn:
+        raise UnimplementedError(reason)
+
+    places = [at for at, each in enumerate(outputs) if _is_differentiable(each)]
+    guarded = passed(list(filter(_is_differentiable, inputs)), [outputs[at] for at in places])
+    found = dict(zip(places, guarded, strict=True))
+    return [found.get(at, each) for at, each in enumerate(outputs)]
+
+
+def _is_differentiable(value: Any) -> bool:
+    return is_traced(value) and jnp.issubdtype(value.dtype, jnp.inexact)
 
 
 RULES: dict[str, Callable[..., list[Any]]] = {

@@ -15,13 +15,14 @@ from cluster.graph.running.linking import check_call
 from cluster.graph.running.plan import Plan, Step
 from cluster.graph.running.refs import read, ref_runner
 from cluster.graph.tracing import buffers, flow, special
+from cluster.graph.tracing.checks import Checks
 from cluster.graph.tracing.loading import Loaded, obstacle, refusal
+from cluster.graph.tracing.preconditions import PRECONDITIONS
 from cluster.graph.tracing.values import (
     Refused,
     State,
     UntraceableError,
     blank,
-    check,
     is_traced,
     known,
     require_holdable,
@@ -35,10 +36,11 @@ _IDENTITIES = ("Identity", "IdentityN", "Snapshot")
 class Tracer:
     """Good for one trace. It unrolls up to `iterations` iterations that are certain to run."""
 
-    def __init__(self, loaded: Loaded, iterations: int) -> None:
+    def __init__(self, loaded: Loaded, iterations: int, checks: Checks) -> None:
         self.functions, self.variables = loaded.functions, loaded.variables
         self.iterations = iterations
-        self.state: State = {}
+        self._checks = checks
+        self.state: State = dict(checks.initial_state)
         self.packed: dict[int, tuple[Any, list[Any]]] = {}  # by id: a vector, and its scalars
         self.selectors: list[Any] = []  # kept alive, so that their ids stay their own
         self._is_certain = True
@@ -53,6 +55,10 @@ class Tracer:
         finally:
             self.state, self._is_certain = outer
 
+    def check(self, condition: Any, message: str) -> None:
+        """Fail the run with `message` if it comes this way and `condition` is false."""
+        self._checks.add(self.state, condition, message)
+
     def run(self, plan: Plan, arguments: list[Any]) -> list[Any]:
         slots: dict[int, Any] = {**plan.constants}
         slots.update(zip(plan.arguments, arguments, strict=True))
@@ -64,6 +70,8 @@ class Tracer:
                 outputs = self._call(plan, step, inputs)
             else:
                 outputs = self._guarded(plan, step, inputs)
+            if step.gradient_refusal:
+                outputs = special.without_gradient(step.gradient_refusal, inputs, outputs)
             slots.update(zip(step.outputs, outputs, strict=False))
             for slot in step.frees:
                 slots.pop(slot, None)
@@ -128,7 +136,10 @@ class Tracer:
         with jax.numpy_dtype_promotion("standard"):
             if call.name in special.RULES:
                 return special.RULES[call.name](site, *inputs)
-            return self.kernel(call, inputs)
+            outputs = self.kernel(call, inputs)  # which checks the shapes first
+            if call.name in PRECONDITIONS:
+                PRECONDITIONS[call.name](site, *inputs)
+            return outputs
 
     def kernel(self, call: Call, inputs: list[Any]) -> list[Any]:
         call.require_kernel()
@@ -154,7 +165,7 @@ class Tracer:
         else:
             texts = [each.item() for each in shown if each.dtype == object and not each.ndim]
             text = b" ".join(texts).decode(errors="backslashreplace")
-            check(condition.all(), f"{site.where}: assertion failed: {text}")
+            self.check(condition.all(), f"{site.where}: assertion failed: {text}")
         return []
 
 

@@ -6,10 +6,9 @@ from typing import Any, TypeAlias
 
 import jax
 import numpy as np
-from jax.experimental import checkify
 
 from cluster.core.dtypes import DType, Shape, name_of
-from cluster.core.errors import InvalidArgumentError, UnimplementedError
+from cluster.core.errors import UnimplementedError
 from cluster.eager.kernels._elements import PartialShape
 from cluster.graph.tracing.loading import is_numeric
 
@@ -122,20 +121,6 @@ def require_holdable(dtype: DType) -> None:
 def blank(shape: Shape, dtype: Any) -> Any:
     """Zeros that take no memory."""
     return np.broadcast_to(np.zeros((), dtype), shape)
-
-
-def check(condition: Any, message: str) -> None:
-    """Does nothing, unless the caller has wrapped the function in `checkify`."""
-    text = message.replace("{", "{{").replace("}", "}}")
-    checkify.debug_check(jax.numpy.asarray(condition), text)
-
-
-def check_range(indices: Any, start: int, stop: int, where: str) -> None:
-    fits, problem = ((indices >= start) & (indices < stop)).all(), f"not in [{start}, {stop})"
-    if is_traced(fits):
-        check(fits, f"{where}: an index is {problem}")
-    elif not fits:
-        raise InvalidArgumentError(f"an index is {problem}")
 
 
 def is_array(value: Any) -> bool:
