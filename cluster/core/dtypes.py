@@ -140,6 +140,11 @@ def as_dtype(value: Any) -> DType:
 
 def as_array(value: Any) -> Array:
     """`value` as an array of a supported dtype, copied only if need be. Text becomes UTF-8."""
+    if type(value) is not np.ndarray and isinstance(value, np.ndarray) and np.ma.is_masked(value):
+        raise InvalidArgumentError(
+            "a tensor has no mask, so this array's masked elements would count: "
+            "pass its .filled(value), or its .data and .mask as two arrays"
+        )
     try:
         array = np.asarray(value)
         if array.dtype.kind in "SU" and not isinstance(value, np.ndarray):
