@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from cluster.backends.jax_programs import Program
+from cluster.core.errors import FailedPreconditionError
 from cluster.spmd.communicator import Communicator
 
 _OPS_BETWEEN_CHECKS = 256
@@ -28,6 +29,18 @@ class Agreement:
         if program.fingerprint not in self._seen or self._count % _OPS_BETWEEN_CHECKS == 0:
             self._seen.add(program.fingerprint)
             self.exchange(program.signature, {}, ())
+
+    def compare(self, signature: str, host: int, hosts: int) -> None:
+        """For a collective whose signature must stay as it is: the digest goes as its payload."""
+        if hosts == 1:
+            return
+        own, previous = (self._count, self._digest), (host - 1) % hosts
+        if self._link.exchange(signature, {(host + 1) % hosts: own}, [previous])[previous] != own:
+            raise FailedPreconditionError(
+                f"hosts {min(host, previous)} and {max(host, previous)} ran different ops on "
+                "sharded tensors, so their results are wrong: every host must run the same ops, "
+                "in the same order"
+            )
 
     def exchange(
         self, signature: str, sends: Mapping[int, Any], sources: Collection[int]

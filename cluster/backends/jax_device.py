@@ -20,6 +20,7 @@ from cluster.eager.static import static_inputs
 from cluster.eager.table import keywords_of
 from cluster.layout import Mesh
 from cluster.layout.hosts import Hosts
+from cluster.spmd.collectives import Collectives
 from cluster.spmd.communicator import Communicator
 from cluster.spmd.device import MeshDevice
 from cluster.spmd.shards import Shards
@@ -36,8 +37,9 @@ class JaxMeshDevice(MeshDevice):
     def __init__(
         self, mesh: Mesh, hosts: Hosts, host: int, link: Communicator, jax_mesh: jax.sharding.Mesh
     ) -> None:
-        self._agreement = Agreement(link)
-        super().__init__(mesh, hosts, host, self._agreement)
+        super().__init__(mesh, hosts, host, link)
+        self.link = self._agreement = Agreement(self.replicas)
+        self.collectives = Collectives(hosts, host, self.link)
         self.jax_mesh = jax_mesh
         self.placement = Placement(mesh, jax_mesh, self.devices)
         self._programs: dict[tuple[Any, ...], Program | None] = {}
@@ -48,16 +50,20 @@ class JaxMeshDevice(MeshDevice):
             if shards.dtype == STRING:
                 return super().hold(shards)
             shards = self.placement.put(shards)
-        return Tensor(self.context, self.name, shards.dtype, shards, self, shards.shape)
+        return self._tensor(shards)
+
+    def compare_hosts(self, signature: str) -> None:
+        super().compare_hosts(signature)
+        self._agreement.compare(signature, self.host, self.hosts.count)
 
     def _produce(self, shape: Shape, layout: Any, compute: Callable[[], Tensor]) -> Tensor:
         require_even(layout, shape)
         return super()._produce(shape, layout, compute)
 
-    def execute(self, op: Op) -> list[Tensor]:
+    def _execute(self, op: Op) -> list[Tensor]:
         static = _static_or_reason(op.call)
         if static is None:
-            return super().execute(op)
+            return super()._execute(op)
         if is_users(self.context.runner(op.call)):
             return self._run_on_host(op, "has a handler of yours")
         if isinstance(static, str):

@@ -15,7 +15,7 @@ from cluster.layout import Block, Layout, Mesh, Sharding
 from cluster.spmd.shards import Shards
 
 
-@dataclass(frozen=True, slots=True, repr=False, eq=False)
+@dataclass(slots=True, repr=False, eq=False)
 class JaxShards(Shards):
     """`blocks` reads each block from its device when it is first asked for."""
 

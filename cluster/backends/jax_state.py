@@ -1,7 +1,7 @@
 """Pytrees of jax.Array on their way to and from a checkpoint, and back to the driver."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
@@ -12,6 +12,7 @@ from jax.extend.core.primitives import convert_element_type_p
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 
 from cluster.backends.jax_layouts import layout_of
+from cluster.backends.jax_lockstep import Lockstep
 from cluster.core import boxes, nests
 from cluster.core.dtypes import Array, Shape
 from cluster.core.errors import InvalidArgumentError
@@ -41,6 +42,17 @@ class JaxState:
         self._hosts = {device.process_index for device in self._positions}
         find = partial(layout_of, mesh=mesh, jax_mesh=jax_mesh)
         self._layout_of = lru_cache(_SHARDINGS_REMEMBERED)(find)
+        self._lockstep = Lockstep(jax_mesh) if len(self._hosts) > 1 else None
+
+    def launch_lockstep_check(self) -> Callable[[], None] | None:
+        """See `Lockstep.launch`. None where there is one host."""
+        return self._lockstep.launch() if self._lockstep else None
+
+    def must_be_equal(self, shards: Shards) -> bool:
+        """Whether hosts in step hold the same bits. Accelerators may round differently."""
+        if self._lockstep is None or not shards.is_whole:
+            return False
+        return shards.dtype.kind in "biu" or self.jax_mesh.devices.flat[0].platform == "cpu"
 
     @staticmethod
     def open_node(node: Any) -> nests.Opened | None:
@@ -69,7 +81,7 @@ class JaxState:
             )
         array = jax.random.key_data(leaf) if _is_key(leaf) else leaf
         if len(self._hosts) > 1 and array.is_fully_addressable:
-            return np.asarray(array)
+            return _on_host(array)
         self._check_reach(array.sharding)
         if array.is_fully_replicated or not array.size:
             layout = self._whole(array.shape)
@@ -134,7 +146,14 @@ class JaxState:
             return result
         if not any(isinstance(leaf, jax.Array) for _, leaf in leaves):
             return result
-        return nests.map_with_paths(_returned, result, self.open_node)
+        return nests.map_with_paths(_returned, result, self._open_result)
+
+    def _open_result(self, node: Any) -> nests.Opened | None:
+        """A mapping that JAX does not know becomes a dict, which always pickles."""
+        opened = self.open_node(node)
+        if opened is None and isinstance(node, Mapping):
+            return nests.open_node(dict(node), None, ())
+        return opened
 
     def _sharding_wanted(self, leaf: Any) -> Sharding | None:
         if isinstance(leaf, jax.Array) and not leaf.committed:
@@ -186,16 +205,21 @@ class _Copies(Mapping[Block, Array]):
 
     def leave_accelerator(self) -> None:
         if not self._on_cpu:
-            self._blocks = {block: np.asarray(data) for block, data in self._blocks.items()}
+            self._blocks = {block: _on_host(data) for block, data in self._blocks.items()}
 
     def __getitem__(self, block: Block) -> Array:
-        return np.asarray(self._blocks[block])
+        return _on_host(self._blocks[block])
 
     def __iter__(self) -> Iterator[Block]:
         return iter(self._blocks)
 
     def __len__(self) -> int:
         return len(self._blocks)
+
+
+def _on_host(data: Any) -> Array:
+    with jax.transfer_guard_device_to_host("allow"):  # a save is an explicit transfer
+        return np.asarray(data)
 
 
 def _is_key(leaf: Any) -> bool:

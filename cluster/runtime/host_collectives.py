@@ -16,6 +16,7 @@ from cluster.layout.moves import even_ranges
 from cluster.layout.teams import Term
 from cluster.runtime.run import MAIN, CurrentRun
 from cluster.spmd.collectives import COMBINERS, Collectives
+from cluster.spmd.communicator import Communicator
 
 T = TypeVar("T")
 _AXIS = "hosts"
@@ -24,10 +25,10 @@ _AXIS = "hosts"
 class HostCollectives:
     """Every host gets the same bits, and so does every run."""
 
-    def __init__(self, index: int, count: int, current: CurrentRun) -> None:
+    def __init__(self, index: int, count: int, current: CurrentRun, link: Communicator) -> None:
         self.index, self.count = index, count
         self._current = current
-        self._collectives = Collectives(Hosts(count, 1), index, current)
+        self._collectives = Collectives(Hosts(count, 1), index, link)
 
     def barrier(self) -> None:
         """Wait until every host is here."""

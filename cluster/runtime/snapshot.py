@@ -1,29 +1,28 @@
-"""What one host sets aside for a save, and the names that a nest's leaves are stored under."""
+"""What one host sets aside for a save."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from cluster.checkpoint.plan import TensorSpec
 from cluster.checkpoint.writer import Alike
-from cluster.core import dtypes, nests
+from cluster.core import dtypes, nests, plain_leaves
 from cluster.core.boxes import Box
 from cluster.core.errors import InvalidArgumentError, UnimplementedError
 from cluster.eager import Tensor
 from cluster.layout import Layout
 from cluster.spmd import MeshDevice, Shards, Variable
+from cluster.spmd.replica_check import CURE, Report
 from cluster.spmd.shards import fingerprint
 
 if TYPE_CHECKING:
     from cluster.backends.jax_state import JaxState
 
-
-def leaf_name(path: nests.Path) -> str:
-    return "/".join(map(str, path))
+_REPORT = ""  # the entry of a manifest that is about no tensor
 
 
 class Naming:
@@ -40,34 +39,23 @@ class Naming:
             raise type(error)(f"cannot {self._verb} {self._name!r}: {error}") from None
 
 
-def named_leaves(state: Any, jax: "JaxState | None" = None) -> dict[str, Any]:
-    leaves: dict[str, Any] = {}
-    paths: dict[str, nests.Path] = {}
-    for path, leaf in nests.leaves_with_paths(state, jax.open_node if jax else None):
-        name = leaf_name(path)
-        if not name:
-            raise InvalidArgumentError("a leaf has no name: put it in a dict, as in {'w': w}")
-        if name in leaves:
-            raise InvalidArgumentError(
-                f"the leaves at {list(paths[name])} and {list(path)} would both be stored as "
-                f"{name!r}: rename one"
-            )
-        leaves[name], paths[name] = leaf, path
-    return leaves
-
-
 @dataclass(frozen=True)
 class Snapshot:
     """References to blocks that nothing can change: those of tensors, and copies of all else."""
 
     tensors: Mapping[str, Shards]
     plain: Mapping[str, int]  # checksums of the leaves that are not on the mesh
+    replicated: Sequence[str]  # JAX arrays whose checksums can wait for the save thread
+    check_lockstep: Callable[[], None] | None  # waits for XLA
+    report: Report  # of the plain arrays that the hosts have not compared yet
+    on_refusal: Callable[[], None]
 
     @classmethod
     def of(cls, state: Any, device: MeshDevice, jax: "JaxState | None" = None) -> "Snapshot":
-        tensors, plain, has_tensors = {}, {}, False
+        tensors, plain, replicated, has_tensors = {}, {}, [], False
         # In the same order on every host, since JAX may have to move a leaf between them.
-        leaves = state if state is device.variables else named_leaves(state, jax)
+        opener = jax.open_node if jax else None
+        leaves = state if state is device.variables else nests.named_leaves(state, opener)
         for name, leaf in sorted(leaves.items()):
             value = leaf.value if isinstance(leaf, Variable) else leaf
             if device.holds(value):
@@ -79,9 +67,11 @@ class Snapshot:
                 if isinstance(value, Shards):
                     dtypes.as_dtype(value.dtype)  # refuses those that a bundle cannot hold
                     tensors[name] = value
+                    if jax and jax.must_be_equal(value):
+                        replicated.append(name)
                     continue
                 value = value.numpy() if isinstance(value, Tensor) else value
-                array = np.array(dtypes.as_array(value), order="C")
+                array = plain_leaves.to_array(value)
             layout = Layout.for_shape(device.mesh, (), array.shape)
             tensors[name] = Shards(layout, array.shape, array.dtype, {(0,) * array.ndim: array})
             plain[name] = fingerprint(array)
@@ -90,7 +80,11 @@ class Snapshot:
                 jax.settle(shards)
             if has_tensors:  # the hosts compare the ops that XLA has run, lest wrong sums be kept
                 device.link.exchange("save()", {}, ())
-        return cls(tensors, plain)
+        # Last, so that a state that is refused launches nothing.
+        check_lockstep = jax.launch_lockstep_check() if jax else None
+        replicas = device.replicas
+        report = replicas.report()
+        return cls(tensors, plain, replicated, check_lockstep, report, replicas.reset)
 
     @cached_property
     def kinds(self) -> dict[str, list[str]]:
@@ -116,22 +110,51 @@ class Snapshot:
             arrays = [self.tensors[name].blocks[block] for name in names]
         return Alike(names, shards.shape, box, arrays)
 
-    def manifest(self) -> dict[str, tuple[str, int | None]]:
-        """What must be the same on every host."""
-        return {name: (repr(t), self.plain.get(name)) for name, t in self.tensors.items()}
+    @cached_property
+    def _checksums(self) -> dict[str, int]:
+        blocks = ((name, *self.tensors[name].blocks.values()) for name in self.replicated)
+        return {**self.plain, **{name: fingerprint(array) for name, array in blocks}}
+
+    def manifest(self) -> dict[str, Any]:
+        """What `difference` needs. Call it only once the digests have differed."""
+        self.on_refusal()  # or the run's end would raise for the same cause
+        checksums = self._checksums
+        entries = {n: _Entry(repr(t), checksums.get(n), t.lineage) for n, t in self.tensors.items()}
+        return {**entries, _REPORT: self.report}
 
     def digest(self) -> bytes:
-        told = [(repr(self.tensors[first]), names) for first, names in self.kinds.items()]
-        return hashlib.blake2b(repr((told, self.plain)).encode(), digest_size=16).digest()
+        """Equal on hosts that may commit together. For the save thread, since it waits for XLA.
+
+        It raises if this host is out of step, as the others may then never get their answer.
+        """
+        if self.check_lockstep is not None:
+            self.check_lockstep()
+        kinds = [(repr(self.tensors[first]), names) for first, names in self.kinds.items()]
+        lineages = [shards.lineage for shards in self.tensors.values()]
+        told = kinds, self._checksums, lineages
+        return hashlib.blake2b(repr(told).encode(), digest_size=16).digest()
+
+
+class _Entry(NamedTuple):
+    kind: str
+    checksum: int | None = None
+    lineage: int | None = None
 
 
 def difference(first: Mapping[str, Any], other: Mapping[str, Any], host: int) -> str:
     """How the manifest of `host` differs from that of host 0."""
-    name = min(name for name in {*first, *other} if first.get(name) != other.get(name))
-    ours, theirs = (manifest.get(name, ("absent", None))[0] for manifest in (first, other))
-    if ours != theirs:
-        return f"{name!r} is {ours} on host 0, but {theirs} on host {host}: save the same state"
+    name = min(name for name in {*first, *other} - {_REPORT} if first.get(name) != other.get(name))
+    ours, theirs = (manifest.get(name, _Entry("absent")) for manifest in (first, other))
+    if ours.kind != theirs.kind:
+        return (
+            f"{name!r} is {ours.kind} on host 0, but {theirs.kind} on host {host}: "
+            "save the same state"
+        )
+    if ours.checksum == theirs.checksum:
+        cause = first[_REPORT].cause(other[_REPORT])
+        return f"hosts 0 and {host} disagree: {name!r} {cause}. {CURE}"
     return (
         f"{name!r} has different values on hosts 0 and {host}, and only one could be kept: "
-        "put what differs in a tensor sharded over the hosts (worker.distribute_local)"
+        "run the same steps from the same seed on every host, or put what differs in a tensor "
+        "sharded over the hosts (worker.distribute_local)"
     )

@@ -55,7 +55,7 @@ def put(
     def part(at: tuple[slice, ...]) -> Array:
         return parts[boxes.of_slices(at)]
 
-    worker.variable(name, part, sharding, shape=shape, dtype=dtype)
+    worker._put(name, part, shape, dtype, sharding)
 
 
 def save(prefix: str, host: Host, worker: Worker) -> Any:

@@ -1,27 +1,30 @@
 """The object that a user's program gets on each host."""
 
 import os
-from collections.abc import Mapping, Sequence
-from types import MappingProxyType
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from cluster.core import dtypes
 from cluster.core.collector import no_full_collections
+from cluster.core.dtypes import Shape
 from cluster.core.errors import AlreadyExistsError, FailedPreconditionError, InvalidArgumentError
 from cluster.core.topology import Topology
 from cluster.eager import Tensor
-from cluster.layout import Layout
+from cluster.layout import Layout, Sharding
 from cluster.layout.choose import ShardingRules
+from cluster.runtime.channel import END
 from cluster.runtime.checkpoints import Checkpoints
 from cluster.runtime.disks import Disks
 from cluster.runtime.host_collectives import HostCollectives
+from cluster.runtime.named_variables import NamedVariables
 from cluster.runtime.paths import Paths
-from cluster.runtime.restorer import Restorer
+from cluster.runtime.restorer import Missing, Restorer
 from cluster.runtime.run import MAIN, CurrentRun
 from cluster.runtime.save_task import SaveReport
 from cluster.runtime.snapshot import Naming, Snapshot
 from cluster.spmd import MeshDevice, Variable
 from cluster.spmd.local_parts import from_local_parts
+from cluster.spmd.shared_blocks import compare_shared_blocks
 
 if TYPE_CHECKING:
     import jax
@@ -42,9 +45,9 @@ class Worker(HostCollectives):
         disks: Disks,
         jax: "JaxState | None" = None,
     ) -> None:
-        super().__init__(device.host, device.hosts.count, current)
+        super().__init__(device.host, device.hosts.count, current, device.replicas)
         self.topology, self.mesh, self.context = topology, device.mesh, device.context
-        self.variables: Mapping[str, Variable] = MappingProxyType(device.variables)
+        self.variables = NamedVariables(device.variables)
         self.checkpoints = checkpoints
         self._device, self._paths, self._disks = device, paths, disks
         self._jax = jax
@@ -83,6 +86,7 @@ class Worker(HostCollectives):
             )
         if sharding is None:
             sharding = initial.layout.sharding if self._device.holds(initial) else ()
+        what = f"the initial value of {name!r}"
         if callable(initial):
             if shape is None or dtype is None:
                 raise InvalidArgumentError(f"{name!r} is made by a function: give shape and dtype")
@@ -90,14 +94,16 @@ class Worker(HostCollectives):
             with Naming("make", name):
                 layout = Layout.for_shape(self.mesh, sharding, size)
                 value = self._device.build(initial, size, dtypes.as_dtype(dtype), layout)
+                compare_shared_blocks(self._device, self._device.shards_of(value), what)
         else:
             if dtype is not None and not isinstance(initial, Tensor):
                 initial = self.context.tensor(initial, dtype)
             with Naming("make", name):
-                value = self._device.distribute(initial, sharding)
+                value = self._device.distribute(initial, sharding, what)
             _check_declared(name, value, shape, dtype)
         variable = self._device.define(name, value)
         declared.add(name)
+        self.variables.put_by_driver.discard(name)
         return variable
 
     def distribute(self, value: Any, sharding: Sequence[str | None] = ()) -> Tensor:
@@ -118,11 +124,17 @@ class Worker(HostCollectives):
         return self._current.get().saver.start(self._paths.for_writing(prefix), snapshot).result()
 
     def restore(
-        self, path: str | os.PathLike[str], like: Any = None, *, sharding: ShardingRules = None
+        self,
+        path: str | os.PathLike[str],
+        like: Any = None,
+        *,
+        sharding: ShardingRules = None,
+        missing: Missing = "error",
     ) -> Any:
         """Return a nest like `like`; without one, fill the named variables. Collective.
 
         `sharding` lays out the variables: "auto", or a dict from name patterns to shardings.
+        A variable or a leaf that is not stored is an error, unless `missing` is "keep".
         """
         if like is not None and sharding is not None:
             raise InvalidArgumentError("`like` already gives the shardings: leave `sharding` out")
@@ -132,12 +144,40 @@ class Worker(HostCollectives):
         if self._paths.is_moved(path):
             source = self._disks.at_keeper(source, self._paths.for_reading, os.fspath(path))
         restorer = Restorer(
-            self._device, run.channels[MAIN], self._disks, source, self._jax, exact=False
+            self._device,
+            run.channels[MAIN],
+            self._disks,
+            source,
+            self._jax,
+            exact=False,
+            missing=missing,
         )
         if like is not None:
             return restorer.like(like)
-        run.declared.update(restorer.into_variables(sharding))
+        filled = restorer.into_variables(sharding, self.variables.to_fill(run.declared))
+        run.declared.update(filled)
+        self.variables.note_restore(
+            source, () if missing == "keep" else self.variables.keys() - filled
+        )
         return None
+
+    def _begin_run(self) -> None:
+        self._device.replicas.reset()
+        self.variables.begin_run()
+
+    def _end_run(self) -> None:
+        """The program's last collective, in which the hosts compare what they have not yet."""
+        self._device.compare_hosts(END)
+
+    def _put(
+        self, name: str, part: Callable[..., Any], shape: Shape, dtype: Any, sharding: Sharding
+    ) -> None:
+        """For `job.put`, whose blocks are cut from one array and so need no comparing."""
+        with Naming("make", name):
+            layout = Layout.for_shape(self.mesh, sharding, shape)
+            value = self._device.build(part, shape, dtypes.as_dtype(dtype), layout)
+        self._device.define(name, value)
+        self.variables.put_by_driver.add(name)
 
 
 def _check_declared(name: str, value: Tensor, shape: Sequence[int] | None, dtype: Any) -> None:

@@ -21,8 +21,9 @@ from cluster.layout.hosts import Hosts
 from cluster.spmd.collectives import Collectives
 from cluster.spmd.communicator import Communicator
 from cluster.spmd.plans import Plans
+from cluster.spmd.replica_check import ReplicaCheck
 from cluster.spmd.rules import RULES
-from cluster.spmd.shards import Shards
+from cluster.spmd.shards import Shards, fingerprint
 from cluster.spmd.site import Site
 from cluster.spmd.variable import Variable
 
@@ -34,6 +35,11 @@ _DRAWN_ONCE = {
 }
 
 
+@cache
+def _operand_of(op: str) -> str:
+    return f"a plain operand of {op}"
+
+
 class _Thread(threading.local):
     wanted: tuple[Shape, Sharding] | None = None
 
@@ -43,9 +49,11 @@ class MeshDevice(CustomDevice):
 
     def __init__(self, mesh: Mesh, hosts: Hosts, host: int, link: Communicator) -> None:
         super().__init__()
-        self.mesh, self.hosts, self.host, self.link = mesh, hosts, host, link
+        self.mesh, self.hosts, self.host = mesh, hosts, host
+        self.replicas = ReplicaCheck(link, host, hosts.count)
+        self.link: Communicator = self.replicas
         self.devices = hosts.devices(host)
-        self.collectives = Collectives(hosts, host, link)
+        self.collectives = Collectives(hosts, host, self.link)
         self.layout: Callable[[Sharding], Layout] = cache(partial(Layout, mesh))
         self.variables: dict[str, Variable] = {}
         self._thread = _Thread()
@@ -60,6 +68,11 @@ class MeshDevice(CustomDevice):
     def hold(self, shards: Shards) -> Tensor:
         for array in shards.blocks.values():
             array.setflags(False)  # type: ignore[call-arg]  # a keyword is slower
+        return self._tensor(shards)
+
+    def _tensor(self, shards: Shards) -> Tensor:
+        if shards.lineage is None:
+            shards.lineage = self.replicas.thread.lineage or 0
         return Tensor(self.context, self.name, shards.dtype, shards, self, shards.shape)
 
     def shards_of(self, tensor: Tensor) -> Shards:
@@ -90,16 +103,22 @@ class MeshDevice(CustomDevice):
         rank = array.ndim
         return Shards(self.layout((None,) * rank), array.shape, array.dtype, {(0,) * rank: array})
 
-    def distribute(self, value: Any, sharding: Sequence[str | None]) -> Tensor:
-        """Lay out a tensor anew, or cut this host's blocks from a whole array."""
+    def distribute(
+        self, value: Any, sharding: Sequence[str | None], what: str = "the array to distribute"
+    ) -> Tensor:
+        """Lay out a tensor anew, or cut this host's blocks from a whole array, called `what`."""
         if isinstance(value, Tensor):
             layout = self._layout_for(sharding, value.shape)
             return self._produce(value.shape, layout, lambda: value)
         array = dtypes.as_array(value)
         layout = self._layout_for(sharding, array.shape)
-        return self.build(
+        tensor = self.build(
             lambda at: array[boxes.index(boxes.of_slices(at))], array.shape, array.dtype, layout
         )
+        if self.replicas.is_needed:
+            lineage = self.replicas.note(what, fingerprint(array), array.dtype, array.shape)
+            self.shards_of(tensor).lineage = lineage
+        return tensor
 
     def _layout_for(self, sharding: Sequence[str | None], shape: Shape) -> Layout:
         """`Layout.for_shape`, which checks each tuple only once for a rank."""
@@ -113,7 +132,13 @@ class MeshDevice(CustomDevice):
 
     def gather(self, shards: Shards) -> Array:
         if not shards.is_whole:
-            shards = self.collectives.relayout(shards, self.layout((None,) * len(shards.shape)))
+            thread, whole = self.replicas.thread, self.layout((None,) * len(shards.shape))
+            if (outer := thread.lineage) is None:
+                thread.lineage = shards.lineage
+            try:
+                shards = self.collectives.relayout(shards, whole)
+            finally:
+                thread.lineage = outer
         [array] = shards.blocks.values()
         return array
 
@@ -154,7 +179,13 @@ class MeshDevice(CustomDevice):
             raise InvalidArgumentError(f"a variable's name is some text, not {name!r}")
         variable = self.variables.setdefault(name, Variable(self, name, value))
         variable._value = value
+        self.replicas.assigned.add(name)
         return variable
+
+    def compare_hosts(self, signature: str) -> None:
+        """A collective that compares all that is not compared yet, assigned variables too."""
+        lineages = {name: each.value.payload.lineage for name, each in self.variables.items()}
+        self.replicas.exchange(signature, {}, (), lineages)
 
     def copy_to_device(self, tensor: Tensor) -> Tensor:
         return tensor if self.holds(tensor) else self.distribute(tensor, ())
@@ -163,6 +194,22 @@ class MeshDevice(CustomDevice):
         return self.context.adopt(self.gather(self.shards_of(tensor)), target_name)
 
     def execute(self, op: Op) -> list[Tensor]:
+        replicas = self.replicas
+        thread = replicas.thread
+        # An op that a rule runs is part of the user's, and has its lineage.
+        if not replicas.is_needed or op.call.has_opaque or thread.lineage is not None:
+            return self._execute(op)
+        lineages = [
+            t._value.lineage if t._owner is self else replicas.note_tensor(_operand_of(op.name), t)
+            for t in op.inputs
+        ]
+        thread.lineage = hash(tuple(lineages))  # of ints, so the same in every process
+        try:
+            return self._execute(op)
+        finally:
+            thread.lineage = None
+
+    def _execute(self, op: Op) -> list[Tensor]:
         if op.call.has_opaque:
             cpu = self.context.host_cpu  # resources and variants are not sharded
             inputs = [self.context.copy(tensor, cpu) for tensor in op.inputs]

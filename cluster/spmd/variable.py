@@ -48,7 +48,9 @@ class Variable:
                 f"{self.name!r}, which is {dtypes.name_of(self.dtype)}{list(self.shape)}: "
                 "cast or reshape the value first"
             )
-        self._value = self._device.distribute(value, self.layout.sharding)
+        what = f"the value assigned to {self.name!r}"
+        self._value = self._device.distribute(value, self.layout.sharding, what)
+        self._device.replicas.assigned.add(self.name)
 
     def __repr__(self) -> str:
         return f"Variable({self.name!r}, {self._value.payload})"

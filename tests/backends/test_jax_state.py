@@ -232,6 +232,18 @@ def test_hosts_that_ran_different_ops_save_nothing(job, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_hosts_that_ran_different_ops_return_nothing(job):
+    def disagree(worker):
+        x = worker.distribute(W, ("data",))
+        reductions = [ops.min, ops.max]  # XLA pairs their collectives one for one
+        for reduce in reductions:
+            reduce(x)
+        return float(reductions[worker.index](x))
+
+    with pytest.raises(errors.FailedPreconditionError, match="hosts 0 and 1 ran different ops"):
+        job.run(disagree)
+
+
 def test_a_background_save_outlives_donation(thread_job, tmp_path, monkeypatch):
     donated, write = threading.Event(), Saver.write_bundles
     monkeypatch.setattr(Saver, "write_bundles", lambda *args: donated.wait(30) and write(*args))

@@ -187,7 +187,7 @@ def test_a_restore_mends_variables_that_a_failed_run_left_unlike(thread_job, tmp
     checkpoint.write(tmp_path / "ckpt", {"a": np.arange(4.0)})
     job = thread_job(hosts=2)
     job.run(diverge)
-    job.restore(tmp_path / "ckpt")
+    job.run(lambda worker: worker.restore(tmp_path / "ckpt", missing="keep"))
     assert job.run(lambda worker: worker.variables["a"].layout.sharding) == [ROWS] * 2
     np.testing.assert_array_equal(job.get("a"), np.arange(4.0))
 

@@ -64,7 +64,7 @@ def test_an_unmatched_tensor_keeps_its_variables_layout(thread_job, tmp_path, ca
     job = thread_job(hosts=2)
     job.put("old", 0 * GRID, (None, "x"))
     job.put("unsaved", GRID)
-    job.restore(tmp_path / "ckpt", {"tpyo": ("x",)})
+    job.run(lambda w: w.restore(tmp_path / "ckpt", sharding={"tpyo": ("x",)}, missing="keep"))
     [layouts, _] = job.run(lambda w: {name: v.layout.sharding for name, v in w.variables.items()})
     assert (layouts["old"], layouts["new"]) == ((None, "x"), (None, None))
     assert "'tpyo'" in caplog.text

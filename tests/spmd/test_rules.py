@@ -171,8 +171,10 @@ def test_a_mistake_that_blocks_would_hide_is_refused_on_every_host(job, name, in
 
 
 def test_an_op_with_no_rule_says_so_once(thread_job, caplog):
+    values = f(4, 3)
+
     def program(worker):
-        x = worker.distribute(f(4, 3), ("x",))
+        x = worker.distribute(values, ("x",))
         for _ in range(3):
             worker.context.execute("ReverseV2", [x, [0]])
             worker.context.execute("Exp", [x])
