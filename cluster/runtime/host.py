@@ -91,7 +91,8 @@ class Host(VirtualChips):
             finally:
                 run.thread = None
             ending = run.saver.end()
-            run.channels[MAIN].end()
+            assert self._worker is not None
+            self._worker._end_run()
             run.saver.wait()
             ending.result()
         except Interrupted:
@@ -122,6 +123,7 @@ class Host(VirtualChips):
     def _call_user(self, work: Callable[["Host", Worker], Any]) -> Any:
         if self._worker is None:
             self._worker = self._build_worker()
+        self._worker._begin_run()
         try:
             result = work(self, self._worker)
         except SystemExit as stop:
