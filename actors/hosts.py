@@ -16,11 +16,11 @@ from ray.exceptions import (
 
 from cluster.core import wording
 from cluster.core.errors import DeadlineExceededError
-from cluster.runtime.failure import LostError
+from cluster.runtime.failure import LostError, locate
 
 DEATHS = (RayActorError, OutOfMemoryError)
 # These wait for disks or peers, so they are kept apart from the calls that must answer at once.
-_SLOW = {"answer_probe", "write_bundles", "shut_down", "survey"}
+_SLOW = {"answer_probe", "write_bundles", "settle", "shut_down", "survey"}
 
 
 def death(host: int, error: RayError) -> LostError:
@@ -32,7 +32,7 @@ def death(host: int, error: RayError) -> LostError:
     else:
         how = "its process ended. It crashed, was killed or ran out of memory; see its last output"
     lost = LostError(f"host {host} died: {how}")
-    lost.host = host  # type: ignore[attr-defined]
+    locate(lost, host)
     return lost
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import ray
 from ray.exceptions import ActorUnavailableError, GetTimeoutError, RayTaskError
 
-from actors import output
+from actors import output, signals
 from actors.hosts import DEATHS
 from cluster.core.errors import DeadlineExceededError, UnavailableError
 from cluster.runtime.keeper import Keeper
@@ -29,6 +29,7 @@ def _slices(data: bytes) -> list[bytes]:
 
 class KeeperActor:
     def __init__(self) -> None:
+        signals.on_sigterm()  # it must last until the workers have saved, and ends with the job
         self._keeper = Keeper()
 
     def ready(self) -> None:

@@ -1,50 +1,64 @@
-"""The save task, as Ray runs it."""
+"""The save task's home in the system actor, and how host 0 reaches it."""
 
-from collections.abc import Sequence
-from typing import Any
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import ray
-from ray.exceptions import GetTimeoutError, RayError, RayTaskError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from ray.exceptions import GetTimeoutError, RayTaskError
 
 from actors import output
-from actors.hosts import RayHosts
-from cluster.core.collector import freeze_imports, no_full_collections
-from cluster.core.errors import DeadlineExceededError, UnavailableError
-from cluster.runtime.keeper import KeeperLink
-from cluster.runtime.save_task import SaveReport, SaveRequest, run_save
+from actors.hosts import DEATHS
+from cluster.core.errors import DeadlineExceededError
+from cluster.runtime.failure import LostError
+
+if TYPE_CHECKING:
+    from cluster.checkpoint.lease import Holder
+    from cluster.checkpoint.run_directory import DirectorySpec
+    from cluster.layout.hosts import Hosts
+    from cluster.runtime.keeper import KeeperLink
+    from cluster.runtime.save_task import SaveTask
+    from cluster.runtime.transport import HostGroup
 
 _GRACE_SECONDS = 60.0  # so that the task's own deadline, which names the late hosts, comes first
 
 
-@ray.remote(num_cpus=0, max_retries=0)
-def save_task(
-    request: SaveRequest, workers: Sequence[Any], keeper: KeeperLink | None
-) -> tuple[SaveReport, list[output.Record]]:
-    freeze_imports()
-    with output.recording() as records, no_full_collections():
-        return run_save(request, RayHosts(workers), keeper), records
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """What the system actor makes the save task from, when it is first needed."""
+
+    hosts: Hosts
+    timeout: float
+    directory: DirectorySpec | None
+    holder: Holder
+    memory: str
+    keeper: KeeperLink | None
+    office: str
+
+    def build(self, group: HostGroup) -> SaveTask:
+        from cluster.checkpoint.run_directory import RunDirectory
+        from cluster.runtime.save_task import SaveTask
+
+        spec = self.directory
+        directory = None if spec is None else RunDirectory(spec, self.holder, self.memory)
+        return SaveTask(group, self.hosts, self.timeout, directory, self.keeper, self.office)
 
 
-def launch(
-    request: SaveRequest, workers: Sequence[Any], keeper: KeeperLink | None, node: str
-) -> SaveReport:
-    """Run it on the driver's `node`. It inherits the calling worker's `env` and `runtime_env`."""
-    there = NodeAffinitySchedulingStrategy(node, soft=False)
-    task = save_task.options(scheduling_strategy=there).remote(request, workers, keeper)
+def call(system: Any, timeout: float, method: str, *arguments: Any) -> Any:
+    """Calls a method of the `SaveTask`."""
     try:
-        report, records = ray.get(task, timeout=request.timeout + _GRACE_SECONDS)
+        result, records = ray.get(
+            system.save_task.remote(method, *arguments), timeout=timeout + _GRACE_SECONDS
+        )
     except RayTaskError as error:
         raise error.cause from None
     except GetTimeoutError:
-        ray.cancel(task, force=True, recursive=False)
         raise DeadlineExceededError(
-            f"the save of {request.prefix} did not end within hang_timeout "
-            f"({request.timeout:g} s): check the storage, or allow longer"
+            f"the save task did not answer within hang_timeout ({timeout:g} s): "
+            "check the checkpoints' storage, or allow longer"
         ) from None
-    except RayError as error:
-        raise UnavailableError(
-            f"the save task for {request.prefix} died ({type(error).__name__}): save again"
-        ) from None
+    except DEATHS:
+        raise LostError("the system actor, which runs the save task, died") from None
     output.replay(records)
-    return report
+    return result

@@ -1,7 +1,7 @@
 """How a worker reaches its peers, the keeper and the save task."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import ray
@@ -35,9 +35,8 @@ class Addresses:
 class DriversNode:
     """Where saves are committed."""
 
-    id: str
+    system: Any
     keeper: KeeperLink | None
-    office: str
 
 
 class RayTransport(HostCalls):
@@ -47,7 +46,7 @@ class RayTransport(HostCalls):
 
     def __init__(self, host: int, peers: Addresses, driver: DriversNode, timeout: float) -> None:
         self.count, self.keeper = len(peers.bundles), driver.keeper
-        self._peers, self._driver = peers, driver
+        self._peers, self._driver, self._timeout = peers, driver, timeout
         self._known: dict[int, Any] = {}
         self.streams = Streams(
             host, self.count, lambda peer: self._known[peer].listen.remote(host), timeout
@@ -77,6 +76,9 @@ class RayTransport(HostCalls):
         return payload.open() if type(payload) is Sealed else payload
 
     def run_save_task(self, request: SaveRequest) -> SaveReport:
-        fenced = replace(request, office=self._driver.office)
-        workers = [self.worker(host) for host in range(self.count)]
-        return save_task.launch(fenced, workers, self.keeper, self._driver.id)
+        report: SaveReport = save_task.call(self._driver.system, self._timeout, "run", request)
+        return report
+
+    def ask_directory(self, method: str, *arguments: Any) -> Any:
+        system = self._driver.system
+        return save_task.call(system, self._timeout, "ask_directory", method, *arguments)

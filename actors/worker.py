@@ -6,7 +6,9 @@ Ray imports this module in every process that gets a worker's handle, so the run
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,9 +16,10 @@ import ray
 from ray import cloudpickle
 from ray.exceptions import RaySystemError
 
-from actors import output, streams
+from actors import output, signals, streams
 from actors.code import Code, Installer
 from actors.packing import unpack
+from actors.system import HostOutcome
 from cluster.backends import jax_system
 from cluster.core.collector import freeze_imports
 from cluster.core.errors import InvalidArgumentError
@@ -25,6 +28,7 @@ if TYPE_CHECKING:
     from actors.transport import Addresses, DriversNode
     from cluster.eager.threads import Threads
     from cluster.runtime.failure import Failure
+    from cluster.runtime.hangs import Pulse
     from cluster.runtime.host import Host
     from cluster.runtime.host_config import HostConfig
     from cluster.runtime.paths import Paths
@@ -42,6 +46,13 @@ class WorkerActor:
         output.capture(output_stem)
         self._installer = Installer(str(Path(output_stem).parent.parent))
         self._jax_devices: list[Any] = []
+        self._is_joined = self._is_terminated = False
+        signals.on_sigterm(self._on_sigterm)
+
+    def _on_sigterm(self) -> None:
+        self._is_terminated = True
+        if self._is_joined:
+            self._host.ask_to_stop()
 
     def pid(self) -> int:
         return os.getpid()
@@ -49,11 +60,9 @@ class WorkerActor:
     def choose_coordinator(self, node_address: str) -> str:
         return jax_system.free_endpoint(node_address)
 
-    def start_jax(
-        self, wanted: jax_system.Hardware, rank: int, coordinator: str, timeout: float
-    ) -> int:
-        """JAX's index for this process. On a TPU it follows the wiring, and may not be `rank`."""
-        index, self._jax_devices = jax_system.start_distributed(wanted, rank, coordinator, timeout)
+    def start_jax(self, wanted: jax_system.Hardware, *arguments: Any) -> int:
+        """JAX's index for this process. On a TPU it follows the wiring, and may not be its rank."""
+        index, self._jax_devices = jax_system.start_distributed(wanted, *arguments)
         return index
 
     def join(
@@ -67,19 +76,27 @@ class WorkerActor:
         neighbours: int,
     ) -> Threads:
         from actors.transport import RayTransport
+        from cluster.runtime.activity import Activity
         from cluster.runtime.host import Host
 
         global serving
         serving = system
         peers = self._peers = RayTransport(index, addresses, driver, config.hang_timeout)
         self._host = Host(config, index, paths, peers, neighbours, self._jax_devices)
-        self._started = False
+        xla = None
+        if self._jax_devices:
+            from cluster.backends.jax_waits import XlaWatch
+
+            xla = XlaWatch(config.hardware.platform == "cpu")
+        self._activity = Activity(config.hang_timeout, xla)
+        self._started, self._is_joined = False, True
+        sys.argv = [(config.program or "").rpartition(":")[0].strip()]  # in place of Ray's flags
         freeze_imports()
         return self._host.threads
 
     @ray.method(num_returns=2)
     def run(self, number: int, code: Code, work: list[Any]) -> tuple[Any, Any]:
-        """Gives (failure, output sizes) for the system actor, and the result for the caller.
+        """Gives the outcome for the system actor, and the result for the caller.
 
         `work` holds a reference, so that it is unpickled only once its modules can be imported.
         """
@@ -98,7 +115,8 @@ class WorkerActor:
         failure: Failure | None
         failure, result = self._host.run(number, load_and_call, cloudpickle.dumps)
         output.flush()
-        return (failure, output.sizes(self._output)), result
+        sizes = output.sizes(self._output)
+        return HostOutcome(failure, sizes, self._host.left_early, self._is_terminated), result
 
     def _install(self, code: Code) -> None:
         self._installer.install(code)
@@ -122,6 +140,10 @@ class WorkerActor:
     @ray.method(concurrency_group="control")
     def control(self, method: str, *arguments: Any) -> Any:
         return getattr(self._host, method)(*arguments)
+
+    @ray.method(concurrency_group="control", enable_task_events=False)
+    def pulse(self) -> Pulse:
+        return replace(self._host.pulse(self._activity), is_terminated=self._is_terminated)
 
     @ray.method(concurrency_group="storage")
     def store(self, method: str, *arguments: Any) -> Any:

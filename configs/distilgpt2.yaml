@@ -14,5 +14,5 @@ args:
   length: 32
   learning_rate: 1.0e-4
   save_every: 10
-checkpoints: {directory: ../runs/distilgpt2, keep: 2}
+checkpoints: {directory: ../runs/distilgpt2, keep: 2, may_change: [steps, save_every]}
 restarts: 2

@@ -14,6 +14,6 @@ args:
   length: 32
   learning_rate: 1.0e-4
   save_every: 50
-checkpoints: {directory: ../runs/distilgpt2-tpu, keep: 2}
+checkpoints: {directory: ../runs/distilgpt2-tpu, keep: 2, may_change: [steps, save_every]}
 restarts: 10
 init_timeout: 1800  # a new slice has to boot and pull its image

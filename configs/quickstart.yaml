@@ -5,4 +5,4 @@ slice: v4:2x2x2
 mesh: {data: 2, model: -1}
 program: ../scripts/examples/quickstart.py:main
 args: {steps: 40, batch: 16, context: 32, width: 64, layers: 2, heads: 4, learning_rate: 0.05}
-checkpoints: {directory: ../runs/quickstart}
+checkpoints: {directory: ../runs/quickstart, may_change: [steps]}

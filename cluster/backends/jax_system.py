@@ -51,7 +51,7 @@ def free_endpoint(address: str) -> str:
 
 
 def start_distributed(
-    wanted: Hardware, rank: int, coordinator: str, timeout: float
+    wanted: Hardware, rank: int, coordinator: str, timeout: float, heartbeat: float
 ) -> tuple[int, list[Any]]:
     """This process's index, and the job's devices by host. A process can do this only once."""
     jax = _import_jax(wanted.platform)
@@ -64,6 +64,8 @@ def start_distributed(
         cluster_detection_method="deactivate",
         coordinator_bind_address=coordinator,
         initialization_timeout=min(math.ceil(timeout), 2**31 - 1),
+        # Later than our own verdict: JAX's ends the hosts that are sound, and hides the cause.
+        heartbeat_timeout_seconds=min(math.ceil(2 * heartbeat) + 100, 2**31 - 1),
     )
     devices = checked(_find_devices(jax, wanted), wanted)
     return jax.process_index(), devices

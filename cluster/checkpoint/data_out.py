@@ -1,4 +1,4 @@
-"""Moves arrays into a data file, taking their checksums on the way."""
+"""Moves arrays into a data file, taking their checksums and looking for NaNs on the way."""
 
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from cluster.checkpoint import varint
+from cluster.checkpoint import nans, varint
 from cluster.checkpoint.checksum import combine, crc32c, mask
 from cluster.checkpoint.storage import Sink
 from cluster.checkpoint.threads import CHUNK_BYTES, SPAN_BYTES
@@ -24,16 +24,18 @@ class _Span:
     """Arrays that follow on in the file, for one thread to write."""
 
     offset: int
+    seeks_nans: bool
     arrays: list[Array] = field(default_factory=list)
     written: list[tuple[int, int]] = field(default_factory=list)  # each array's CRC and size
+    with_nans: set[int] = field(default_factory=set)  # positions in `arrays`
 
 
 class DataFile:
     """The layout of one data file: the arrays in the order given, with no padding."""
 
-    def __init__(self, arrays: Sequence[Array], start: int = 0) -> None:
+    def __init__(self, arrays: Sequence[Array], start: int = 0, seeks_nans: bool = False) -> None:
         self.size = start
-        self._spans = [_Span(start)]
+        self._spans = [_Span(start, seeks_nans)]
         self._placed: list[tuple[int, int, int]] = []  # offset, size, parts
         span = self._spans[0]
         for array in arrays:
@@ -41,7 +43,7 @@ class DataFile:
             parts = [array] if is_text else _cut(array, SPAN_BYTES)
             for part in parts:
                 if self.size - span.offset >= SPAN_BYTES:
-                    self._spans.append(span := _Span(self.size))
+                    self._spans.append(span := _Span(self.size, seeks_nans))
                 span.arrays.append(part)
                 self.size += _stored_size_of_strings(part) if is_text else part.nbytes
             self._placed.append((offset, self.size - offset, len(parts)))
@@ -57,6 +59,13 @@ class DataFile:
         for offset, size, count in self._placed:
             crc = next(parts)[0] if count == 1 else combine([next(parts) for _ in range(count)])
             yield offset, size, crc
+
+    def with_nans(self) -> Iterator[int]:
+        """The positions of the arrays that hold a NaN, once the tasks have run."""
+        parts = (at in span.with_nans for span in self._spans for at in range(len(span.arrays)))
+        for position, (_, _, count) in enumerate(self._placed):
+            if any([next(parts) for _ in range(count)]):  # noqa: C419  (each part is taken)
+                yield position
 
 
 class _Batcher:
@@ -85,25 +94,36 @@ def _cut(array: Array, limit: int) -> list[Array]:
 
 
 def _write_span(sink: Sink, span: _Span, least: int) -> None:
-    out = _Batcher(sink, span.offset, least)
-    for array in span.arrays:
-        start, write = out.end, _write_strings if array.dtype.hasobject else _write_numbers
-        span.written.append((write(out, array), out.end - start))
+    out, tiny = _Batcher(sink, span.offset, least), []
+    for position, array in enumerate(span.arrays):
+        start = out.end
+        if array.dtype.hasobject:
+            crc = _write_strings(out, array)
+        elif array.nbytes <= _TINY_BYTES and array.dtype.isnative:
+            out.add(content := array.tobytes())
+            crc = crc32c(content)
+            tiny.append(position)
+        else:
+            crc, has_nans = _write_numbers(out, array, span.seeks_nans)
+            if has_nans:
+                span.with_nans.add(position)
+        span.written.append((crc, out.end - start))
     out.flush()
+    if span.seeks_nans:
+        span.with_nans.update(tiny[at] for at in nans.with_nans([span.arrays[at] for at in tiny]))
 
 
-def _write_numbers(out: _Batcher, array: Array) -> int:
-    if array.nbytes <= _TINY_BYTES and array.dtype.isnative:
-        out.add(content := array.tobytes())
-        return crc32c(content)
-    crc = 0
+def _write_numbers(out: _Batcher, array: Array, seeks_nans: bool) -> tuple[int, bool]:
+    crc, has_nans, seeks_nans = 0, False, seeks_nans and nans.can_be_nan(array.dtype)
     for chunk in _cut(array, CHUNK_BYTES):
         if not chunk.dtype.isnative:
             chunk = chunk.astype(chunk.dtype.newbyteorder("="))
-        buffer = chunk.ravel().view(np.uint8).data  # a copy only if the chunk is strided
+        flat = chunk.ravel()  # a copy only if the chunk is strided
+        buffer = flat.view(np.uint8).data
         crc = crc32c(buffer, crc)
+        has_nans = has_nans or (seeks_nans and nans.has_nans(flat))
         out.add(buffer)
-    return crc
+    return crc, has_nans
 
 
 def _write_strings(out: _Batcher, array: Array) -> int:

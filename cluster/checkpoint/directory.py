@@ -7,20 +7,24 @@ next. So a crash at any point leaves a state file that names a whole checkpoint.
 import logging
 import os
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from cluster.checkpoint.debris import discard_data, live_count
+from cluster.checkpoint.foreign import describe_foreign
 from cluster.checkpoint.ledger import (
     LEDGER_FILE,
     OWN_NAME,
+    Divergence,
     Entry,
+    Ledger,
     digest_of,
     read_ledger,
     write_ledger,
 )
 from cluster.checkpoint.paths import data_file, index_file
-from cluster.checkpoint.retention import Retention
+from cluster.checkpoint.retention import Retention, track
 from cluster.checkpoint.state import STATE_FILE, read_state, write_state
 from cluster.checkpoint.storage import URL, storage_for
 from cluster.core import wording
@@ -29,7 +33,7 @@ from cluster.core.errors import DataLossError, Error, FailedPreconditionError, U
 log = logging.getLogger("podslice")
 _NUMBERED = re.compile(r"(.*)-([0-9]+)", re.DOTALL)
 _V1_SHARDS = re.compile(r"-\?{5}-of-[0-9]{5}$")
-_STAGED = re.compile(r"(?:checkpoint|podslice\.json)\.podslice-tmp-[0-9a-f]+")
+_STAGED = re.compile(r"(?:checkpoint|podslice(?:\.owner)?\.json)\.podslice-tmp-[0-9a-f]+")
 
 
 def name_of(step: int) -> str:
@@ -49,36 +53,41 @@ def _numbered(prefix: str) -> re.Match[str] | None:
     return _NUMBERED.fullmatch(_V1_SHARDS.sub("", os.path.basename(prefix)))
 
 
-def record(directory: str, step: int, retention: Retention) -> None:
+def record(directory: str, step: int, retention: Retention, with_nans: Collection[str]) -> None:
     """Makes the committed `step` the latest, and removes what has expired."""
     storage, name = storage_for(directory), name_of(step)
     prefix = os.path.join(directory, name)
     with storage.lock(os.path.join(directory, STATE_FILE)):
         names = set(storage.names_in(directory))
         ledger = read_ledger(directory)
-        replaced = ledger.pop(name, None)
-        ledger = {n: e for n, e in ledger.items() if e.doomed or index_file(n) in names}
+        replaced = ledger.entries.pop(name, None)
+        entries = {n: e for n, e in ledger.entries.items() if e.doomed or index_file(n) in names}
         digest, shards = digest_of(prefix), live_count(storage, prefix)
         if digest is None or shards is None:
             raise DataLossError(f"{index_file(prefix)} was lost as it was saved: check the storage")
-        ledger[name] = Entry(digest, shards)
 
-        def is_sound(step: int) -> bool:
-            name = name_of(step)
-            entry = ledger[name]
+        def is_sound(name: str) -> bool:
+            entry = entries[name]
             files = (data_file(name, shard, entry.shards) for shard in range(entry.shards))
             whole = not entry.damaged and names.issuperset(files)
             return whole and digest_of(os.path.join(directory, name)) == entry.digest
 
-        steps = [step_of(each) for each in ledger if index_file(each) in names]
-        expired = {name_of(each) for each in retention.expired(steps, is_sound)}
-        for each, entry in list(ledger.items()):
+        earlier = [each for each in entries if index_file(each) in names]
+        divergences, onset = track(ledger.divergences, with_nans, earlier, is_sound)
+        if onset is not None and onset.before:
+            log.warning("DIVERGED: %s", _describe(onset, prefix))
+        entries[name] = Entry(digest, shards)
+        steps = [*map(step_of, earlier), step]
+        expired = set(map(name_of, retention.expired(steps, lambda at: is_sound(name_of(at)))))
+        expired -= {kept for each in divergences for kept in each.before}
+        for each, entry in list(entries.items()):
             if each in expired and digest_of(os.path.join(directory, each)) != entry.digest:
-                del ledger[each]  # no longer what was saved here
+                del entries[each]  # no longer what was saved here
             else:
                 entry.doomed = each in expired or index_file(each) not in names
+        ledger = Ledger(entries, divergences)
         write_ledger(directory, ledger)
-        write_state(directory, name, [*_still_listed(directory, names, ledger, name), name])
+        write_state(directory, name, [*_still_listed(directory, names, entries, name), name])
         try:
             _remove_doomed(directory, ledger)
             if replaced is not None and replaced.damaged and storage.can_rename:
@@ -92,6 +101,15 @@ def record(directory: str, step: int, retention: Retention) -> None:
                 storage.discard(os.path.join(directory, staged))
 
 
+def _describe(divergence: Divergence, prefix: str) -> str:
+    verb = "holds" if len(divergence.tensors) == 1 else "hold"
+    return (
+        f"{wording.some(divergence.tensors)} {verb} NaNs in {prefix}. What was saved before the "
+        f"first NaN, {', '.join(divergence.before)}, is kept for as long as they last: to go on "
+        "from there, read it with worker.restore"
+    )
+
+
 def _still_listed(directory: str, names: set[str], ledger: dict[str, Entry], new: str) -> list[str]:
     listed: list[str] = []
     with suppress(DataLossError):
@@ -102,9 +120,9 @@ def _still_listed(directory: str, names: set[str], ledger: dict[str, Entry], new
     return [name for name in [*present, *ledger] if name not in unfit]
 
 
-def _remove_doomed(directory: str, ledger: dict[str, Entry]) -> None:
+def _remove_doomed(directory: str, ledger: Ledger) -> None:
     storage = storage_for(directory)
-    doomed = {name: entry for name, entry in ledger.items() if entry.doomed}
+    doomed = {name: entry for name, entry in ledger.entries.items() if entry.doomed}
     for name, entry in doomed.items():
         prefix = os.path.join(directory, name)
         with storage.lock(prefix):
@@ -116,7 +134,7 @@ def _remove_doomed(directory: str, ledger: dict[str, Entry]) -> None:
                 discard_data(storage, prefix, entry.shards)
                 if storage.is_file(data_file(prefix, 0, entry.shards)):
                     continue
-        del ledger[name]
+        del ledger.entries[name]
     if doomed:
         write_ledger(directory, ledger)
 
@@ -124,13 +142,13 @@ def _remove_doomed(directory: str, ledger: dict[str, Entry]) -> None:
 def mark(directory: str, prefix: str, damaged: bool) -> None:
     """Notes what a restore found."""
     name = os.path.basename(prefix)
-    known = read_ledger(directory).get(name)
+    known = read_ledger(directory).entries.get(name)
     if known is None or known.damaged == damaged or prefix != os.path.join(directory, name):
         return  # so that a restore from a sound directory writes nothing
     with storage_for(directory).lock(os.path.join(directory, STATE_FILE)):
         ledger = read_ledger(directory)
-        if ledger.get(name) == known:
-            ledger[name].damaged = damaged
+        if ledger.entries.get(name) == known:
+            ledger.entries[name].damaged = damaged
             write_ledger(directory, ledger)
 
 
@@ -138,6 +156,14 @@ def mark(directory: str, prefix: str, damaged: bool) -> None:
 class History:
     prefixes: list[str] = field(default_factory=list)  # latest first
     warnings: list[str] = field(default_factory=list)
+    version: str = ""  # changes with every save, even one of the same step
+
+
+def has_checkpoints(directory: str) -> bool:
+    """Whether anything there, sound or not, has a step."""
+    storage = storage_for(directory)
+    names = storage.names_in(directory) if storage.is_directory(directory) else []
+    return any(name.endswith(".index") and _numbered(name.removesuffix(".index")) for name in names)
 
 
 def history(directory: str) -> History:
@@ -156,11 +182,18 @@ def history(directory: str) -> History:
     numbered = {name: match[1] for name in present if (match := _numbered(name))}
     stems = {"ckpt", *(match[1] for name in listed[:1] if (match := _numbered(name)))}
     # The state file follows the commit, so a crash can leave a checkpoint that it does not list.
-    order = {name: place for place, name in enumerate(read_ledger(directory))}
+    ledger = read_ledger(directory)
+    order = {name: place for place, name in enumerate(ledger.entries)}
     unlisted = [name for name, stem in numbered.items() if stem in stems]
     unlisted.sort(key=lambda name: (order.get(name, -1), step_of(name)), reverse=True)
     found = list(dict.fromkeys([*listed, *unlisted]))
     if not found:
+        if foreign := describe_foreign(directory):
+            raise FailedPreconditionError(
+                f"{directory} holds {foreign}, which podslice cannot resume from, and starting at "
+                "step 0 would pass that work over: use another checkpoints.directory, and load "
+                "those weights with the library that wrote them"
+            )
         if signs := sorted({STATE_FILE, LEDGER_FILE, *map(index_file, numbered)} & names):
             raise DataLossError(
                 f"{directory} holds {wording.some(signs)}, but no checkpoint to resume from: "
@@ -170,7 +203,11 @@ def history(directory: str) -> History:
             warnings.append(
                 f"starting from step 0: {wording.some(sorted(present))} in {directory} has no step"
             )
-    return History([os.path.join(directory, name) for name in found], warnings)
+    prefixes = [os.path.join(directory, name) for name in found]
+    diverged = [each for each in ledger.divergences or () if each.before]
+    warnings += [f"DIVERGED: {_describe(each, prefixes[0])}" for each in diverged]
+    version = next((entry.digest for entry in reversed(ledger.entries.values())), "")
+    return History(prefixes, warnings, version)
 
 
 def _listed(directory: str, names: set[str]) -> list[str]:

@@ -10,7 +10,7 @@ import logging
 import os
 import re
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 from cluster.checkpoint.paths import index_file
 from cluster.checkpoint.storage import read_file, read_range, replace_file, storage_for
@@ -37,21 +37,44 @@ class Entry:
             raise ValueError("an entry is not valid")
 
 
-def read_ledger(directory: str) -> dict[str, Entry]:
-    """One that is missing or damaged proves nothing."""
+@dataclass(slots=True)
+class Divergence:
+    """Tensors that have held NaNs ever since one save."""
+
+    tensors: list[str]
+    before: list[str]  # the checkpoints to keep for that; none if they never were without NaNs
+
+    def __post_init__(self) -> None:
+        if not all(type(name) is str for name in (*self.tensors, *self.before)):
+            raise ValueError("a divergence is not valid")
+
+
+@dataclass(slots=True)
+class Ledger:
+    entries: dict[str, Entry] = field(default_factory=dict)
+    divergences: list[Divergence] | None = None  # None if no save has looked for NaNs
+
+
+def read_ledger(directory: str) -> Ledger:
+    """Returns an empty ledger if the file is missing or corrupt."""
     path = os.path.join(directory, LEDGER_FILE)
     if not storage_for(path).is_file(path):
-        return {}
+        return Ledger()
     try:
-        stored = json.loads(read_file(path, _MAX_BYTES))["checkpoints"]
-        return {name: Entry(**each) for name, each in stored.items() if OWN_NAME.fullmatch(name)}
+        stored = json.loads(read_file(path, _MAX_BYTES))
+        entries, found = stored["checkpoints"].items(), stored.get("divergences")
+        return Ledger(
+            {name: Entry(**each) for name, each in entries if OWN_NAME.fullmatch(name)},
+            None if found is None else [Divergence(**each) for each in found],
+        )
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         log.warning("%s is damaged, so `keep` will leave the checkpoints saved so far", path)
-        return {}
+        return Ledger()
 
 
-def write_ledger(directory: str, entries: dict[str, Entry]) -> None:
-    stored = {"checkpoints": {name: asdict(entry) for name, entry in entries.items()}}
+def write_ledger(directory: str, ledger: Ledger) -> None:
+    stored = asdict(ledger)
+    stored = {"checkpoints": stored.pop("entries"), **stored}
     replace_file(os.path.join(directory, LEDGER_FILE), json.dumps(stored).encode())
 
 

@@ -30,7 +30,7 @@ class FileLock:
                         lock.release(remove=False)
                         return None
                     time.sleep(_POLL_SECONDS)
-                if lock._is_at_path():  # else the holder before us removed it
+                if lock.is_at_path():  # else the holder before us removed it
                     return lock
             except BaseException:
                 lock.release(remove=False)
@@ -47,6 +47,17 @@ class FileLock:
             with suppress(OSError):
                 os.close(descriptor)
 
+    def label(self, content: bytes) -> None:
+        """Tells rivals who has it. On NFS, closing a second descriptor would end the lock."""
+        assert self._descriptor is not None
+        with suppress(OSError):
+            os.ftruncate(self._descriptor, 0)
+            os.pwrite(self._descriptor, content, 0)
+
+    def read_label(self, limit: int) -> bytes:
+        assert self._descriptor is not None
+        return os.pread(self._descriptor, limit, 0)
+
     def _try(self) -> bool:
         assert self._descriptor is not None
         try:
@@ -57,7 +68,7 @@ class FileLock:
             self.enforced = False
         return True
 
-    def _is_at_path(self) -> bool:
+    def is_at_path(self) -> bool:
         assert self._descriptor is not None
         try:
             there = os.stat(self.path)

@@ -62,10 +62,17 @@ def write(prefix: PathLike, tensors: Mapping[str, Any]) -> None:
         transaction.commit()
 
 
-def write_parts(parts: Mapping[Destination, Sequence[Piece | Alike]]) -> dict[Destination, int]:
-    """Creates each part's two files, durably, and gives its data bytes. Commits nothing."""
-    bundles = [(destination, _Bundle(pieces)) for destination, pieces in parts.items()]
+def write_parts(
+    parts: Mapping[Destination, Sequence[Piece | Alike]], with_nans: set[str] | None = None
+) -> dict[Destination, int]:
+    """Creates each part's two files, durably, and gives its data bytes. Commits nothing.
+
+    The names of the tensors that hold a NaN are added to `with_nans`, if it is given.
+    """
+    bundles = [(at, _Bundle(pieces, with_nans is not None)) for at, pieces in parts.items()]
     _write_bundles(bundles)
+    if with_nans is not None:
+        with_nans.update(each.names[at] for _, each in bundles for at in each.data.with_nans())
     return {destination: bundle.data.size for destination, bundle in bundles}
 
 
@@ -158,11 +165,12 @@ def _write_side_by_side(bundles: Sequence[tuple[Destination, "_Bundle"]]) -> Non
 class _Bundle:
     """Pieces that have been checked, with their keys and their places in the data file."""
 
-    def __init__(self, pieces: Sequence[Piece | Alike]) -> None:
+    def __init__(self, pieces: Sequence[Piece | Alike], seeks_nans: bool = False) -> None:
         self._lists: dict[bytes, bytes] = {}  # the entries that list a tensor's slices
         self._keys: list[bytes] = []  # of each array in the file
         self._heads: list[bytes] = []  # of their entries
         self._arrays: list[Array] = []
+        self.names: list[str] = []  # of their tensors
         groups: dict[tuple[str, ...], list[Alike]] = {}
         for each in pieces:
             if isinstance(each, Piece):
@@ -171,7 +179,7 @@ class _Bundle:
         assert sum(map(len, groups)) == len(set().union(*groups)), "a tensor is in one group"
         for names, group in groups.items():
             self._add(names, group)
-        self.data = DataFile(self._arrays)
+        self.data = DataFile(self._arrays, seeks_nans=seeks_nans)
 
     def _add(self, names: Sequence[str], group: list[Alike]) -> None:
         """Takes all the pieces of these tensors."""
@@ -196,6 +204,7 @@ class _Bundle:
             self._keys += [stem + suffix for stem in stems]
             self._heads += [start] * len(stems)
             self._arrays += group[position].arrays
+            self.names += names
 
     def finish(self, sink: Sink, index: str) -> None:
         """The index comes last, so that it vouches for the data."""

@@ -11,10 +11,12 @@ from typing import ParamSpec
 import typer
 
 from cluster.core.errors import Error, InvalidArgumentError
+from cluster.runtime.failure import LostError, TerminatedError, host_of
 
 FAILED = 1
 WRONG_CALL = 2
 INTERRUPTED = 130
+TERMINATED = 143
 
 _P = ParamSpec("_P")
 
@@ -32,11 +34,11 @@ def reporting_errors(command: Callable[_P, None]) -> Callable[_P, None]:
         except KeyboardInterrupt:
             raise typer.Exit(INTERRUPTED) from None
         except BrokenPipeError as error:
-            if not hasattr(error, "host"):
+            if host_of(error) is None:
                 raise  # the reader has had enough, and typer ends quietly
             raise _reported(error) from None
         except Exception as error:
-            if not (isinstance(error, Error | OSError) or hasattr(error, "host")):
+            if not (isinstance(error, Error | OSError) or host_of(error) is not None):
                 raise
             raise _reported(error) from None
 
@@ -44,9 +46,11 @@ def reporting_errors(command: Callable[_P, None]) -> Callable[_P, None]:
 
 
 def _reported(error: Exception) -> typer.Exit:
-    from_program = hasattr(error, "host")
-    kind = f"{type(error).__name__}: " if from_program else ""
+    from_program = host_of(error) is not None
+    kind = f"{type(error).__name__}: " if from_program and type(error) is not LostError else ""
     say("\n".join([f"{kind}{error}", *getattr(error, "__notes__", ())]), label="error", color="red")
+    if isinstance(error, TerminatedError):
+        return typer.Exit(TERMINATED)
     is_wrong_call = isinstance(error, InvalidArgumentError) and not from_program
     return typer.Exit(WRONG_CALL if is_wrong_call else FAILED)
 

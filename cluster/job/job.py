@@ -157,9 +157,9 @@ def start(
         paths.for_saving(config.checkpoints.directory)  # a refusal comes before Ray starts
         paths.announce(config.checkpoints.directory)
     if not in_process:
-        from cluster.job.supervisor import Supervisor
+        from cluster.job.controller import Controller
 
-        job = Job(Supervisor(escaped_for_ray(config), paths, address), paths)
+        job = Job(Controller(escaped_for_ray(config), paths, address), paths)
         job.topology  # noqa: B018  (so that it can still be read once the job is closed)
         return job
     _refuse_without_ray(config, address)

@@ -50,6 +50,13 @@ _KEEPER = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]);"
     "from cluster.job.local_ray import _keeper_main; _keeper_main(*sys.argv[2:])"
 )
+# Only Ray's servers are to be deaf to SIGTERM, not the programs in its workers.
+_WORKER = """if __name__ == "__main__":
+    import runpy, signal
+
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+    runpy.run_module("ray._private.workers.default_worker", run_name="__main__")
+"""
 
 
 class LocalRay:
@@ -131,7 +138,7 @@ class LocalRay:
         """End every process of this Ray and remove its folder. A repeat does nothing."""
         if os.getpid() != self._owner or self._keeper.returncode is not None:
             return
-        self._keeper.terminate()
+        self._keeper.send_signal(ray_keeper.STOP)
         with suppress(subprocess.TimeoutExpired):
             self._keeper.wait(_STOP_SECONDS)
         if self._keeper.returncode != 0:  # the keeper died before it could clean up
@@ -178,6 +185,7 @@ def _keeper_main(driver: str, channel: str, folder: str) -> None:
 def _serve(channel: socket.socket, folder: Path) -> None:
     """Start and kill nodes as the driver asks. The first is the head."""
     nodes: dict[str, Any] = {}
+    (folder / "default_worker.py").write_text(_WORKER)
     for request in map(json.loads, channel.makefile("r")):
         reply = {}
         if "kill" in request:
@@ -209,6 +217,7 @@ def _start_node(folder: Path, head: Any, options: dict[str, Any]) -> Any:
 
     defaults: dict[str, Any] = {
         "temp_dir": str(folder),  # also keeps the address from where other drivers look
+        "worker_path": str(folder / "default_worker.py"),
         "no_monitor": True,  # the autoscaler
         "min_worker_port": 0,  # with a range, the raylet tries each port on every interface
         "max_worker_port": 0,

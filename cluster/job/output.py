@@ -1,11 +1,10 @@
 """Shows the workers' output on the driver: every line, once, in each host's own order."""
 
 import logging
-import re
-import sys
 import threading
-from collections.abc import Mapping, Sequence
-from typing import Any, TextIO
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
 
 import ray
 from ray.exceptions import RayError
@@ -13,24 +12,22 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from actors import output
 from actors.hosts import wait_for_some
+from cluster.job.console import Console, Stream
+from cluster.job.local_ray import draining_nodes
 
 log = logging.getLogger("podslice")
 _POLL_SECONDS = 60.0  # a host answers as soon as it has written anything
 _READ_SECONDS = 20.0
-_LONGEST_LINE = 1 << 20  # a longer one is shown in pieces
-# Gloo's threads print their phrases one by one, so its lines come mixed up.
-_LIBRARY_NOISE = re.compile(
-    rb":(?:actor_name|task_name|job_id):|\[Gloo\] Rank "
-    rb"|[0-9]*(?: is connected to [0-9]*)* (?:peer ranks\. )+Expected number of connected peer"
-    rb"|[0-9]*Expected number of connected peer ranks is"
-)
 
 
 class Relay:
     def __init__(self, workers: Sequence[Any], stems: Sequence[str], nodes: Sequence[str]) -> None:
         self._workers, self._stems, self._nodes = workers, stems, nodes
         self._offsets = [(0, 0)] * len(workers)
-        self._unended = [[b"", b""] for _ in workers]
+        self._here = ray.get_runtime_context().get_node_id()
+        self._console = Console(shows_hosts=len(workers) > 1)
+        self._streams = [(Stream(i, False), Stream(i, True)) for i in range(len(workers))]
+        self._silent: Collection[int] = ()
         self._dead: set[int] = set()
         self._numbers = {host: host for host in range(len(workers))}
         self._lock = threading.Lock()
@@ -41,6 +38,13 @@ class Relay:
     def rename(self, numbers: Mapping[int, int]) -> None:
         """Give the workers the host numbers that they ended up with."""
         self._numbers = dict(numbers)
+        for worker, streams in enumerate(self._streams):
+            for stream in streams:
+                stream.host = numbers[worker]
+
+    def bypass(self, silent: Collection[int]) -> None:
+        """The hosts that are in `silent`, now or later, are not asked: their files are read."""
+        self._silent = silent
 
     def catch_up(self, sizes: Mapping[int, output.Offsets] | None = None) -> None:
         """Show all that the hosts have written. Knowing the files' `sizes` spares idle calls."""
@@ -49,6 +53,10 @@ class Relay:
             for host, offsets in enumerate(self._offsets)
             if host not in self._dead and (sizes is None or sizes[self._numbers[host]] != offsets)
         ]
+        if sizes is None:
+            for host in [host for host in hosts if self._numbers[host] in self._silent]:
+                hosts.remove(host)
+                self._read_files(host)
         while hosts:
             reads = [(host, *self._request(host, 0)) for host in hosts]
             hosts = [host for host, offsets, read in reads if self._collect(host, offsets, read)]
@@ -79,6 +87,9 @@ class Relay:
                 except RayError:
                     continue  # catch_up fetches what a dead host left behind
                 idle.append(host)
+            with self._lock:
+                for stream in (stream for pair in self._streams for stream in pair):
+                    self._console.show_unended(stream)
 
     def _collect(self, host: int, offsets: output.Offsets, read: Any) -> bool:
         """Whether there may be more."""
@@ -87,29 +98,34 @@ class Relay:
         except ray.exceptions.GetTimeoutError:
             return False
         except RayError:
-            self._recover(host)
+            self._dead.add(host)
+            self._read_files(host)
+            self._end_lines(host)
             return False
         self._show(host, offsets, chunks)
         return any(len(chunk) == output.MOST_BYTES_PER_READ for chunk in chunks)
 
-    def _recover(self, host: int) -> None:
-        self._dead.add(host)
-        there = NodeAffinitySchedulingStrategy(self._nodes[host], soft=False)
-        reader = output.read_left_behind.options(scheduling_strategy=there)
-        chunks = [b"more"]
-        while any(chunks):
+    def _read_files(self, host: int) -> None:
+        while True:
             offsets = self._offsets[host]
-            try:
-                chunks = ray.get(
-                    reader.remote(self._stems[host], offsets, 0), timeout=_READ_SECONDS
-                )
-            except RayError:
+            if (chunks := self._left_behind(host, offsets)) is None:
                 log.warning(
                     "the last output of host %d may be lost with its node", self._numbers[host]
                 )
-                break
+            if not chunks or not any(chunks):
+                return
             self._show(host, offsets, chunks)
-        self._end_lines(host)
+
+    def _left_behind(self, host: int, offsets: output.Offsets) -> list[bytes] | None:
+        node, stem = self._nodes[host], self._stems[host]
+        with suppress(RayError, OSError):
+            if node == self._here:
+                return output.read(stem, offsets, 0)
+            if node not in draining_nodes():  # which start no task
+                there = NodeAffinitySchedulingStrategy(node, soft=False)
+                reader = output.read_left_behind.options(scheduling_strategy=there)
+                return list(ray.get(reader.remote(stem, offsets, 0), timeout=_READ_SECONDS))
+        return None
 
     def _show(self, host: int, offsets: output.Offsets, chunks: list[bytes]) -> None:
         """Two threads read, so a chunk may begin with bytes that are already shown."""
@@ -118,36 +134,10 @@ class Relay:
             for stream, chunk in enumerate(chunks):
                 fresh = chunk[shown[stream] - offsets[stream] :]
                 shown[stream] += len(fresh)
-                *lines, rest = (self._unended[host][stream] + fresh).split(b"\n")
-                if len(rest) > _LONGEST_LINE:
-                    lines, rest = [*lines, rest], b""
-                self._unended[host][stream] = rest
-                self._write(host, stream, lines)
+                self._console.write(self._streams[host][stream], fresh)
             self._offsets[host] = shown[0], shown[1]
 
     def _end_lines(self, host: int) -> None:
         with self._lock:
-            for stream, rest in enumerate(self._unended[host]):
-                self._write(host, stream, [rest] if rest else [])
-            self._unended[host] = [b"", b""]
-
-    def _write(self, host: int, stream: int, lines: list[bytes]) -> None:
-        file = sys.stderr if stream else sys.stdout
-        host = self._numbers[host]
-        prefix = f"[host {host}] " if len(self._workers) > 1 else ""
-        for line in lines:
-            text, is_record, record = line.partition(output.RECORD_MARK)
-            if (text or not is_record) and not _LIBRARY_NOISE.match(text):
-                _print(prefix + text.decode(errors="replace"), file)
-            if is_record:
-                level, _, message = record.decode(errors="replace").partition(" ")
-                log.log(int(level), "%s%s", prefix if host else "", message.replace("\f", "\n"))
-
-
-def _print(line: str, file: TextIO) -> None:
-    encoding = getattr(file, "encoding", None) or "utf-8"
-    try:
-        file.write(line.encode(encoding, "backslashreplace").decode(encoding) + "\n")
-        file.flush()
-    except (OSError, ValueError):
-        pass  # a closed terminal or pipe must not end the training
+            for stream in self._streams[host]:
+                self._console.end(stream)

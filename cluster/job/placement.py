@@ -88,7 +88,7 @@ def _reserve_hosts(
 ) -> tuple[JobConfig, PlacementGroup]:
     """As many hosts as there is room for now; if that is too few, wait for the least allowed."""
     *larger, least = config.host_counts
-    # What the last generation held may not show as free yet, so the first try goes by the totals.
+    # What the last attempt held may not show as free yet, so the first try goes by the totals.
     nodes = _totals()
     for count in larger:
         option = config.with_hosts(count)

@@ -8,7 +8,7 @@ from ray.exceptions import RayActorError, RayTaskError
 
 from actors import system, worker
 from cluster.config import JobConfig
-from cluster.core.errors import FailedPreconditionError
+from cluster.core.errors import FailedPreconditionError, UnavailableError
 from cluster.job.shipping import Shipper, put_work
 from cluster.runtime.failure import LostError
 from cluster.runtime.work import Work
@@ -25,47 +25,61 @@ class RayGang:
         return RayGang, (self.name, self._shipper, self.config)
 
     def initialize(self) -> bytes:
-        topology: bytes = self._ask("initialize")
+        topology: bytes = self._answer(self._ask("initialize"))
         return topology
 
     def run(self, work: Sequence[Work]) -> list[Any]:
-        if worker.serving == self.name:
-            raise FailedPreconditionError(
-                "a job's own workers cannot give it work, since it would wait for them: "
-                "use the methods of `worker` here"
-            )
-        outcome = self._take_turn(work)
-        if outcome.failure is not None:
-            raise outcome.failure.located()
-        return list(ray.get(outcome.results))
+        return self._results(self._answer(self._begin_turn(work)))
 
     def settled_config(self) -> JobConfig:
         return self.config
 
     def run_users(self, work: Work) -> list[Any]:
-        return self.run([work] * self.config.host_count)
+        outcome = self._answer(self._begin_turn([work] * self.config.host_count))
+        if outcome.left_early:
+            raise UnavailableError(
+                "the function left early, since should_stop() was true. Only the driver's own Job "
+                "can start it again"
+            )
+        return self._results(outcome)
 
     def close(self) -> None:
         """A copy owns nothing."""
 
-    def _take_turn(self, work: Sequence[Work]) -> system.Outcome:
+    def _begin_turn(self, work: Sequence[Work]) -> Any:
+        """The call that gives the run's `Outcome`."""
+        if worker.serving == self.name:
+            raise FailedPreconditionError(
+                "a job's own workers cannot give it work, since it would wait for them: "
+                "use the methods of `worker` here"
+            )
         distinct = {id(each): each for each in work}
         references = {key: put_work(each) for key, each in distinct.items()}
-        by_host = [references[id(each)] for each in work]
-        outcome: system.Outcome = self._ask("run", self._shipper.code(), by_host)
-        return outcome
+        return self._ask("run", self._shipper.code(), [references[id(each)] for each in work])
+
+    def _results(self, outcome: system.Outcome) -> list[Any]:
+        if outcome.failure is not None:
+            raise outcome.failure.located()
+        return list(ray.get(outcome.results))
 
     def _ask(self, method: str, *arguments: Any) -> Any:
-        gone = f"the system actor of the job {self.name} is gone: it died, or the job was closed"
         if self._system is None:
             try:
                 self._system = ray.get_actor(self.name, system.NAMESPACE)
             except ValueError:
-                raise LostError(gone) from None
+                raise self._gone() from None
+        return getattr(self._system, method).remote(*arguments)
+
+    def _answer(self, call: Any) -> Any:
         try:
-            return ray.get(getattr(self._system, method).remote(*arguments))
+            return ray.get(call)
         except RayTaskError as error:
             raise error.cause from None
         except RayActorError:
-            self._system = None  # a later generation's takes the same name
-            raise LostError(gone) from None
+            self._system = None  # a later attempt's takes the same name
+            raise self._gone() from None
+
+    def _gone(self) -> LostError:
+        return LostError(
+            f"{system.WHO} of the job {self.name} is gone: it died, or the job was closed"
+        )

@@ -2,6 +2,9 @@
 
 The keeper leads a session of its own, which a Ctrl-C at the terminal does not reach. It forks a
 child to start Ray and never imports Ray itself, so nothing in Ray can block the clean-up.
+
+systemd and Slurm send SIGTERM to every process at once. Ray must outlast the save that follows, so
+the keeper blocks that signal, and Ray's servers inherit the mask.
 """
 
 import ctypes
@@ -16,15 +19,17 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+STOP = signal.SIGUSR1
 _POLL_SECONDS = 0.1
 _SWEEP_SECONDS = 10.0
 _PR_SET_CHILD_SUBREAPER = 36
 
 
 def keep(serve: Callable[[], None], driver: int, folder: Path) -> None:
-    """Run `serve` in a child until it ends, `driver` dies or SIGTERM comes; then end everything."""
+    """Run `serve` in a child until it ends, `driver` dies or `STOP` comes; then end everything."""
     if sys.platform == "linux":  # adopt orphans: a container's first process may never reap them
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     child = os.fork()
     if child == 0:
         try:
@@ -34,7 +39,7 @@ def keep(serve: Callable[[], None], driver: int, folder: Path) -> None:
         finally:
             os._exit(1)
     signals: list[int] = []
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+    for number in (STOP, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda number, _: signals.append(number))
     while not signals and os.getppid() == driver and child not in _reap():
         time.sleep(_POLL_SECONDS)

@@ -19,7 +19,7 @@ from ray import cloudpickle
 
 from actors.code import Code
 from cluster.core import wording
-from cluster.core.callers import is_own
+from cluster.core.callers import is_own_file
 from cluster.core.errors import InvalidArgumentError, ResourceExhaustedError
 
 MOST_SOURCE_BYTES = 100 * 10**6
@@ -118,7 +118,7 @@ def _user_folders() -> list[str]:
 
 
 def _is_users(path: Any) -> bool:
-    return isinstance(path, str) and not path.startswith(_installed()) and not is_own(path)
+    return isinstance(path, str) and not path.startswith(_installed()) and not is_own_file(path)
 
 
 @cache
@@ -138,7 +138,7 @@ def _zip_sources(root: Path) -> bytes:
                 continue
             subfolders[:] = [name for name in subfolders if not name.startswith(".")]
             for file in (Path(folder, name) for name in files if name.endswith(".py")):
-                if file.is_file() and not is_own(str(file)):
+                if file.is_file() and not is_own_file(str(file)):
                     size += file.stat().st_size
                     sources.write(file, file.relative_to(root))
             if size > MOST_SOURCE_BYTES or visited > MOST_FOLDERS:

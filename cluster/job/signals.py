@@ -1,33 +1,61 @@
-"""SIGTERM asks the program to stop. If it does not listen, the signal takes its usual course."""
+"""SIGTERM on the driver: the first asks the job to stop, and a second takes its usual course."""
 
+import logging
 import os
 import signal
+import socket
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
+from urllib.parse import urlsplit
+
+log = logging.getLogger("podslice")
+TERMINATED = 128 + signal.SIGTERM
+_PROBE_SECONDS = 0.5
+
+
+class Stopped(SystemExit):
+    """The job left early, on request. Unless it is caught, the process exits with status 143."""
+
+    def __init__(self) -> None:
+        super().__init__(TERMINATED)
 
 
 @contextmanager
-def stopping_on_sigterm(ask_to_stop: Callable[[], bool]) -> Iterator[None]:
-    """`ask_to_stop` runs on a thread of its own, and says whether the program listens."""
+def on_sigterm(ask_to_stop: Callable[[], None]) -> Iterator[None]:
+    """`ask_to_stop` runs in the signal handler."""
     previous = signal.getsignal(signal.SIGTERM)
     if threading.current_thread() is not threading.main_thread() or previous is None:
         yield
         return
-    over = threading.Event()
-
-    def ask() -> None:
-        if not ask_to_stop() and not over.is_set():
-            os.kill(os.getpid(), signal.SIGTERM)
 
     def handle(number: int, frame: FrameType | None) -> None:
-        signal.signal(signal.SIGTERM, previous)  # a second signal does not wait
-        threading.Thread(target=ask, daemon=True).start()
+        signal.signal(signal.SIGTERM, previous)
+        ask_to_stop()
 
     signal.signal(signal.SIGTERM, handle)
     try:
         yield
     finally:
-        over.set()
         signal.signal(signal.SIGTERM, previous)
+
+
+def exit_if_head_goes(address: str, closed: threading.Event) -> None:
+    """For a job that is stopping, since the same SIGTERM may have ended Ray.
+
+    Every call to a head that has gone blocks for a minute, and Ray then ends the process anyway.
+    """
+    head = urlsplit(f"//{address}")
+
+    def watch() -> None:
+        while not closed.wait(_PROBE_SECONDS):
+            try:
+                socket.create_connection((head.hostname, head.port or 0), _PROBE_SECONDS).close()
+            except ConnectionRefusedError:
+                log.warning("stopped: Ray has ended too, so nothing more can be saved")
+                os._exit(TERMINATED)
+            except OSError:
+                continue
+
+    threading.Thread(target=watch, name="podslice-head", daemon=True).start()

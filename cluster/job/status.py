@@ -4,23 +4,14 @@ import json
 import os
 import tempfile
 import threading
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from cluster.core import wording
 from cluster.runtime.fence import Office, is_held
-from cluster.runtime.transport import HostGroup, call_all
-
-if TYPE_CHECKING:
-    from cluster.runtime.host import Progress
 
 _SUFFIX = ".podslice-status"
 _ANSWER_SECONDS = 10.0
-_PROGRESS_SECONDS = 5.0
-_HOSTS_WATCHED = 16
-_CALLS_PER_SECOND = 64  # beyond those to the watched hosts
 
 
 class Status:
@@ -53,33 +44,6 @@ class Status:
     def close(self) -> None:
         self._alive.end()
         Path(self.file).unlink(missing_ok=True)
-
-
-class Watch:
-    """Asks the first few hosts how they are doing, and the others only while those must wait."""
-
-    def __init__(self) -> None:
-        self._next_roll_call = 0.0
-
-    def look(self, hosts: HostGroup, now: float) -> dict[str, Any]:
-        """The fields of the status that it has news of."""
-        first = range(min(hosts.count, _HOSTS_WATCHED))
-        answers = hosts.call("progress", dict.fromkeys(first, ()), _PROGRESS_SECONDS)
-        seen = [answers[host] for host in first]
-        fields = {"last_checkpoint": seen[0].last_checkpoint} if seen[0].last_checkpoint else {}
-        if len(seen) < hosts.count and any(each.waiting_in for each in seen):
-            if now < self._next_roll_call:
-                return fields
-            self._next_roll_call = now + hosts.count / _CALLS_PER_SECOND
-            seen = call_all(hosts, "progress", timeout=_PROGRESS_SECONDS)
-        return fields | {"waiting_for": whom_hosts_wait_for(seen)}
-
-
-def whom_hosts_wait_for(hosts: Sequence["Progress"]) -> str | None:
-    """The hosts that are busy while others have been in one collective for a while."""
-    waits = [each.waiting_in for each in hosts if each.waiting_in is not None]
-    late = [host for host, each in enumerate(hosts) if each.waiting_in is None]
-    return f"{wording.numbered('host', late)}; the others {waits[0]}" if waits and late else None
 
 
 def on_this_machine() -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 In every collective each host also writes to the next host and hears from the one before. If any
 two hosts disagree about a call, two neighbours do, so the disagreement cannot turn into a hang.
+A wait ends when the channel is closed: after a failure or a death, or once `hangs` finds a hang.
 """
 
 import threading
@@ -12,16 +13,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from cluster.core import wording
 from cluster.core.callers import user_line
-from cluster.core.errors import (
-    DeadlineExceededError,
-    Error,
-    FailedPreconditionError,
-    InvalidArgumentError,
-)
+from cluster.core.errors import Error, FailedPreconditionError, InvalidArgumentError
 from cluster.layout.routes import FAN
 from cluster.runtime.failure import Failure
+from cluster.runtime.hangs import Wait, by_host
 from cluster.runtime.mailbox import Mailbox, ReleasedError
 from cluster.runtime.transport import Message, Transport, call_all
 
@@ -45,17 +41,15 @@ class Call:
 
 
 class Channel:
-    def __init__(
-        self, name: str, run: int, host: int, mailbox: Mailbox, peers: Transport, timeout: float
-    ) -> None:
+    def __init__(self, name: str, run: int, host: int, mailbox: Mailbox, peers: Transport) -> None:
         self.name, self.run, self.host, self.count = name, run, host, peers.count
         self.line: str | None = None  # set where calls are made away from the user's thread
-        self._mailbox, self._peers, self._timeout = mailbox, peers, timeout
+        self._mailbox, self._peers = mailbox, peers
         self._calls: deque[Call] = deque(maxlen=_CALLS_REMEMBERED)
         self._sequence = 0
-        self._waiting_since: float | None = None
+        self._waiting_in: Call | None = None
         self._broken: Error | None = None
-        self._surveys: dict[int | None, str] = {}
+        self._surveys: dict[int, str] = {}
         self._surveying = threading.Lock()
 
     def exchange(
@@ -67,20 +61,13 @@ class Channel:
             return {}
         sequence = self._post(signature, sends)
         senders = {(self.host - 1) % self.count, *sources}
-        # A host that has finished waits for as long as the others have work; their failure or
-        # death closes the channel.
-        timeout = None if signature == END else self._timeout
-        self._waiting_since = time.monotonic()
+        self._waiting_in = self._calls[-1]
         try:
-            key = (self.run, self.name, sequence)
-            arrived = self._mailbox.take(key, signature, senders, timeout)
+            arrived = self._mailbox.take((self.run, self.name, sequence), signature, senders)
         finally:
-            self._waiting_since = None
+            self._waiting_in = None
         if any(message.signature != signature for message in arrived.values()):
             self._broken = self._disagreement(sequence)
-        elif missing := senders - arrived.keys():
-            self._broken = self._hang(signature, missing)
-        if self._broken is not None:
             raise self._broken
         return {source: self._open(arrived[source]) for source in sources}
 
@@ -161,23 +148,19 @@ class Channel:
         """The last collective, which shows up a host that returned while others still call."""
         self.exchange(END, {}, ())
 
-    def long_wait(self) -> Call | None:
-        """The call that this host has been in for a while, if any."""
-        since = self._waiting_since
-        return self._calls[-1] if since and time.monotonic() - since > _STRAGGLER_SECONDS else None
+    def current_wait(self) -> Wait | None:
+        call = self._waiting_in
+        return None if call is None else Wait(str(call), call.sequence)
 
     def call_at(self, sequence: int) -> Call | None:
         return next((call for call in list(self._calls) if call.sequence == sequence), None)
 
-    def survey(self, sequence: int | None) -> str:
-        """Every host's call at `sequence`, or else its stack. The hosts are asked once."""
+    def survey(self, sequence: int) -> str:
+        """Every host's call at `sequence`. The hosts are asked once."""
         with self._surveying:
             if sequence not in self._surveys:
-                self._surveys[sequence] = (
-                    _by_host(self._ask("stack"), "{hosts}:\n{text}")
-                    if sequence is None
-                    else _by_host(self._calls_at(sequence), "  {hosts} {text}")
-                )
+                calls = dict(enumerate(self._calls_at(sequence)))
+                self._surveys[sequence] = by_host(calls, "  {hosts} {text}")
             return self._surveys[sequence]
 
     def _others(self) -> list[int]:
@@ -191,7 +174,7 @@ class Channel:
         except Exception as error:
             return Failure.of(error, self.host)
 
-    def _shared_survey(self, sequence: int | None) -> str:
+    def _shared_survey(self, sequence: int) -> str:
         """Every host may want one at the same moment, so in a large job host 0 makes it for all."""
         if self.count > FAN:
             with suppress(Error):
@@ -217,13 +200,6 @@ class Channel:
             ".numpy() of a sharded tensor is one."
         )
 
-    def _hang(self, signature: str, missing: Collection[int]) -> Error:
-        return DeadlineExceededError(
-            f"{signature} waited {self._timeout:g} s for {wording.numbered('host', missing)}. "
-            "If that is normal for this program, raise hang_timeout. The hosts are here:\n"
-            + self._shared_survey(None)
-        )
-
     def _ask(self, method: str, *arguments: Any) -> list[Any]:
         try:
             return call_all(self._peers, method, *arguments, timeout=INSPECT_TIMEOUT)
@@ -235,13 +211,3 @@ class Channel:
             return self._peers.call(method, {host: arguments}, 1.0)[host]
         except Error:
             return "does not answer"
-
-
-def _by_host(texts: list[str], form: str) -> str:
-    hosts_by_text: dict[str, list[int]] = {}
-    for host, text in enumerate(texts):
-        hosts_by_text.setdefault(text, []).append(host)
-    return "\n".join(
-        form.format(hosts=wording.numbered("host", hosts), text=text.rstrip())
-        for text, hosts in hosts_by_text.items()
-    )

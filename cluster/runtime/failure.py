@@ -4,16 +4,34 @@ import pickle
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any, Self
 
-from cluster.core.callers import is_own
+from cluster.core.callers import is_in, is_own
 from cluster.core.errors import DeadlineExceededError, Error, UnavailableError
 
 _OS_ERROR_FIELDS = ("errno", "strerror", "filename")
+_HOST = "_podslice_host"
 
 
 class LostError(UnavailableError):
-    """A worker, its node or the system actor has died. Only this is cause for a restart."""
+    """A worker, its node or the system actor has died."""
+
+
+class TerminatedError(LostError):
+    """A worker was sent SIGTERM."""
+
+
+def host_of(error: BaseException) -> int | None:
+    """The host whose program raised it, if one did. `error.host` may be the error's own."""
+    host: int | None = vars(error).get(_HOST)
+    return host
+
+
+def locate(error: BaseException, host: int) -> None:
+    vars(error)[_HOST] = host
+    if "host" not in vars(error) and not hasattr(type(error), "host"):
+        vars(error)["host"] = host
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +94,7 @@ def _rebuild(failure: Failure, text: str, located: bool) -> Exception:
     for pickled in failure.classes:
         with suppress(Exception):
             base = pickle.loads(pickled)
-            if base is LostError:  # whether a host is lost is for the system actor to say
+            if issubclass(base, LostError):  # whether a host is lost is for the system actor to say
                 continue
             if issubclass(base, Error) and base.__module__ == Error.__module__:
                 error = base(text)
@@ -92,7 +110,7 @@ def _rebuild(failure: Failure, text: str, located: bool) -> Exception:
                     setattr(error, name, pickle.loads(value))
             break
     if located:
-        error.host = failure.host  # type: ignore[attr-defined]
+        locate(error, failure.host)
     return error
 
 
@@ -103,7 +121,8 @@ def _users_trace(error: BaseException) -> str:
     """
     report = traceback.TracebackException.from_exception(error)
     frames = list(report.stack)
-    users = [i for i, frame in enumerate(frames) if not _is_plumbing(frame.filename)]
+    live = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][: len(frames)]
+    users = [i for i, frame in enumerate(live) if not _is_plumbing(frame)]
     if isinstance(error, Error):
         lines = traceback.format_list([frames[i] for i in users])
         return "".join(lines).rstrip()
@@ -111,5 +130,5 @@ def _users_trace(error: BaseException) -> str:
     return "".join(report.format()).rstrip()
 
 
-def _is_plumbing(filename: str) -> bool:
-    return is_own(filename) or "importlib" in filename or "concurrent/futures" in filename
+def _is_plumbing(frame: FrameType) -> bool:
+    return is_own(frame) or is_in(frame, "importlib", "concurrent.futures")

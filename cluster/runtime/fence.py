@@ -1,6 +1,6 @@
-"""Keeps a replaced generation, or the orphan of a killed driver, from committing a checkpoint.
+"""Keeps a replaced attempt, or the orphan of a killed driver, from committing a checkpoint.
 
-The driver and the save task share a node. A generation is in office while the driver holds a lock
+The driver and the save task share a node. An attempt is in office while the driver holds a lock
 on its file, and a commit runs under a second lock, which the driver takes once to wait it out.
 """
 
@@ -40,7 +40,7 @@ class Office:
         fcntl.flock(self._term, fcntl.LOCK_EX)
 
     def end(self) -> None:
-        """Once this returns, the generation commits nothing more."""
+        """Once this returns, the attempt commits nothing more."""
         Path(self.path).unlink(missing_ok=True)
         self._term.close()
         deadline = time.monotonic() + self._timeout
@@ -57,7 +57,7 @@ class Office:
 
 @contextmanager
 def in_office(path: str | None) -> Iterator[None]:
-    """The save task's side. A job that runs in one process has one generation, and no `path`."""
+    """The save task's side. A job that runs in one process has one attempt, and no `path`."""
     if path is None:
         yield
         return

@@ -6,7 +6,6 @@ import pickle
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,16 +19,18 @@ from cluster.core.errors import Error, InvalidArgumentError
 from cluster.eager import Context, CustomDevice
 from cluster.eager.site import Site
 from cluster.runtime import probes
+from cluster.runtime.activity import Activity
 from cluster.runtime.channel import Call, Channel
 from cluster.runtime.checkpoints import Checkpoints
 from cluster.runtime.disks import Disks
 from cluster.runtime.failure import Failure
+from cluster.runtime.hangs import Pulse, Wait
 from cluster.runtime.host_config import HostConfig
 from cluster.runtime.interrupt import Interrupted, interrupt, stack_of
 from cluster.runtime.mailbox import Mailbox, ReleasedError
 from cluster.runtime.paths import Paths
 from cluster.runtime.run import MAIN, SAVES, CurrentRun, Run
-from cluster.runtime.save_task import Orders
+from cluster.runtime.save_task import Orders, Written
 from cluster.runtime.saver import Saver
 from cluster.runtime.transport import Message, Transport
 from cluster.runtime.worker import Worker
@@ -40,13 +41,10 @@ if TYPE_CHECKING:
 
 # After another host's failure, a program has this long to reach a save that the others began.
 _GRACE_SECONDS = 2.0
-
-
-@dataclass(frozen=True, slots=True)
-class Progress:
-    waiting_in: str | None = None
-    last_checkpoint: str | None = None
-    has_stopped: bool = False
+_SIGNAL_CURE = (
+    "podslice runs the program on another thread, and handles SIGTERM itself: remove the handler, "
+    "and save and leave once worker.should_stop() is true. For a time limit, use threading.Timer"
+)
 
 
 class Host(VirtualChips):
@@ -107,7 +105,7 @@ class Host(VirtualChips):
         self.settle()
         timeout = self.config.hang_timeout
         channels = {
-            name: Channel(name, number, self.index, self._mailbox, self._peers, timeout)
+            name: Channel(name, number, self.index, self._mailbox, self._peers)
             for name in (MAIN, SAVES)
         }
         saver = Saver(channels[SAVES], channels[MAIN], self._peers, self._hosts, timeout)
@@ -131,6 +129,10 @@ class Host(VirtualChips):
                 error = Error(f"the program called sys.exit({stop.code!r})")
                 raise error.with_traceback(stop.__traceback__) from None
             result = None
+        except ValueError as error:
+            if "only works in main thread" in str(error):
+                error.args = (f"{error}. {_SIGNAL_CURE}",)
+            raise
         return result if self._jax is None else self._jax.for_driver(result)
 
     def _build_worker(self) -> Worker:
@@ -153,7 +155,9 @@ class Host(VirtualChips):
             device,
             self._current,
             self.disks,
-            config.retention,
+            self._peers,
+            config.retention.keep_every,
+            config.hang_timeout,
             self._jax,
         )
         return Worker(
@@ -237,34 +241,48 @@ class Host(VirtualChips):
     def warn_unshared(self, directory: str, hosts: Collection[int]) -> None:
         self.disks.warn_unshared(directory, hosts)
 
-    def write_bundles(self, orders: Orders, relayed: bool) -> dict[str, int]:
-        """The size of each data file. With `relayed`, the files are on the driver's node."""
+    def write_bundles(self, orders: Orders, relayed: bool, seeks_nans: bool) -> Written:
+        """With `relayed`, the files are on the driver's node."""
         targets = {
             part: Destination(*map(self.disks.relayed, part)) if relayed else part
             for part in orders
         }
-
-        saver = self._current.get().saver
-        sizes = saver.write_bundles({targets[part]: blocks for part, blocks in orders.items()})
-        return {part.data: sizes[target] for part, target in targets.items()}
+        own, with_nans = {targets[part]: blocks for part, blocks in orders.items()}, set[str]()
+        sizes = self._current.get().saver.write_bundles(own, with_nans if seeks_nans else None)
+        return Written({part.data: sizes[target] for part, target in targets.items()}, with_nans)
 
     def call_at(self, channel: str, sequence: int) -> Call | None:
         run = self._current.run
         return None if run is None else run.channels[channel].call_at(sequence)
 
-    def survey(self, channel: str, sequence: int | None) -> str:
+    def survey(self, channel: str, sequence: int) -> str:
         return self._current.get().channels[channel].survey(sequence)
 
-    def ask_to_stop(self) -> bool:
-        """Whether the program has shown that it will notice."""
+    def ask_to_stop(self) -> None:
         self._current.asked_to_stop = True
-        return self._current.run is not None and self._current.run.listens
 
-    def progress(self) -> Progress:
+    @property
+    def left_early(self) -> bool:
+        """Whether the last run's program was told to stop."""
+        return self._current.run is not None and self._current.run.has_stopped
+
+    def pulse(self, activity: Activity) -> Pulse:
         if (run := self._current.run) is None:
-            return Progress()
-        call = run.channels[MAIN].long_wait()
-        return Progress(str(call) if call else None, run.saver.last_checkpoint, run.has_stopped)
+            return Pulse()
+        is_busy, xla_wait = activity.sample(run.thread)
+        saver, wait = run.saver, None
+        if run.number > self._aborted:
+            wait = run.channels[MAIN].current_wait() or saver.current_wait()
+            if xla_wait is not None:
+                wait = Wait("waited inside XLA", xla_wait, is_in_xla=True)
+        return Pulse(
+            wait,
+            is_finished=run.thread is None and wait is None and not saver.is_saving,
+            is_busy=is_busy,
+            is_saving=saver.is_saving,
+            last_checkpoint=saver.last_checkpoint,
+            listens=run.listens,
+        )
 
     def stack(self) -> str:
         run = self._current.run

@@ -6,10 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from cluster.backends.jax_system import Hardware
+from cluster.checkpoint.owner import Owner
 from cluster.checkpoint.retention import Retention
+from cluster.checkpoint.run_directory import DirectorySpec
 from cluster.eager.threads import Threads
 from cluster.layout import Mesh
 from cluster.layout.hosts import Hosts
+from cluster.runtime.paths import Paths
 
 if TYPE_CHECKING:
     from cluster.config import JobConfig
@@ -25,6 +28,7 @@ class HostConfig:
     program: str | None
     args: dict[str, Any]
     directory: str | None  # of the checkpoints
+    owner: Owner
     retention: Retention
     hang_timeout: float
     context: dict[str, Any]  # Context's arguments
@@ -47,6 +51,9 @@ class HostConfig:
             program=config.program,
             args=config.args,
             directory=kept.directory if kept else None,
+            owner=Owner.of(
+                config.program, str(config.folder), config.args, kept.may_change if kept else ()
+            ),
             retention=Retention(kept.keep, kept.keep_every) if kept else Retention(),
             hang_timeout=config.hang_timeout,
             context=context,
@@ -56,6 +63,11 @@ class HostConfig:
     @property
     def hosts(self) -> Hosts:
         return Hosts(self.hardware.hosts, self.hardware.devices_each)
+
+    def directory_spec(self, paths: Paths) -> DirectorySpec | None:
+        if self.directory is None:
+            return None
+        return DirectorySpec(paths.for_writing(self.directory), self.owner, self.retention)
 
     def mesh(self, host: int | None = None) -> Mesh:
         """The job's mesh as `host` sees it. The driver has no local devices."""

@@ -3,23 +3,31 @@
 import queue
 import threading
 import time
+import uuid
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any
+from contextlib import closing
+from typing import Any, TypeAlias
 
 from cluster.backends import jax_system
+from cluster.checkpoint.lease import Holder
+from cluster.checkpoint.run_directory import RunDirectory
 from cluster.config import JobConfig
 from cluster.core import wording
 from cluster.core.errors import DeadlineExceededError
+from cluster.runtime.activity import Activity
 from cluster.runtime.failure import Failure, still_busy
+from cluster.runtime.hangs import Clock, HangDetector, hang_error
 from cluster.runtime.host import Host
 from cluster.runtime.host_config import HostConfig
 from cluster.runtime.keeper import KeeperLink
 from cluster.runtime.paths import Paths
-from cluster.runtime.save_task import SaveReport, SaveRequest, run_save
+from cluster.runtime.save_task import SaveReport, SaveRequest, SaveTask
 from cluster.runtime.system import System
 from cluster.runtime.transport import Message
 from cluster.runtime.work import Work
+
+_Outcomes: TypeAlias = queue.SimpleQueue[tuple[int, tuple[Failure | None, Any]]]
 
 
 class ThreadGang:
@@ -36,6 +44,9 @@ class ThreadGang:
             Host(own, index, paths, self, jax_devices=devices) for index in range(self.count)
         ]
         self.system = System(self, config.topology.to_bytes(), config.init_timeout)
+        spec, holder = own.directory_spec(paths), Holder.here(uuid.uuid4().hex, config.name)
+        directory = None if spec is None else RunDirectory(spec, holder)
+        self._saves = SaveTask(self, own.hosts, config.hang_timeout, directory, self.keeper)
         self._timeout = config.init_timeout
         self._turn = threading.Lock()
         self._threads: list[threading.Thread] = []
@@ -55,23 +66,33 @@ class ThreadGang:
             self.initialize()
             self._wait_for_last_run()
             self._runs += 1
-            results: dict[int, Any] = {}
             outcomes = self._start(self._runs, work)
             try:
-                while len(results) < self.count:
-                    index, (failure, results[index]) = outcomes.get()
-                    if failure is not None:
-                        raise failure.located()
+                return self._collect(outcomes)
             except BaseException as error:
                 for host in self.hosts:
                     host.abort(self._runs, f"the run failed: {error}", host_died=False)
                 raise
-            return [results[index] for index in range(self.count)]
 
-    def _start(
-        self, number: int, work: Sequence[Work]
-    ) -> queue.SimpleQueue[tuple[int, tuple[Failure | None, Any]]]:
-        outcomes: queue.SimpleQueue[tuple[int, tuple[Failure | None, Any]]] = queue.SimpleQueue()
+    def _collect(self, outcomes: _Outcomes) -> list[Any]:
+        results: dict[int, Any] = {}
+        timeout, clock = self.config.hang_timeout, Clock()
+        detector, activity = HangDetector(self.count, timeout), Activity(timeout)
+        while len(results) < self.count:
+            try:
+                index, (failure, results[index]) = outcomes.get(timeout=min(timeout / 4, 1))
+            except queue.Empty:
+                failure, now = None, clock.tick()
+                for host in self.hosts:
+                    detector.observe(host.index, host.pulse(activity), now)
+                if verdict := detector.verdict(now):
+                    raise hang_error(verdict, [host.stack() for host in self.hosts]) from None
+            if failure is not None:
+                raise failure.located()
+        return [results[index] for index in range(self.count)]
+
+    def _start(self, number: int, work: Sequence[Work]) -> _Outcomes:
+        outcomes: _Outcomes = queue.SimpleQueue()
 
         def run_on(index: int) -> None:
             outcomes.put((index, self.hosts[index].run(number, work[index])))
@@ -95,7 +116,8 @@ class ThreadGang:
                 raise still_busy(host.index, host.stack(), self._timeout)
 
     def close(self) -> None:
-        self.call("shut_down", dict.fromkeys(range(self.count), ()), self.config.hang_timeout)
+        with closing(self._saves):
+            self.call("shut_down", dict.fromkeys(range(self.count), ()), self.config.hang_timeout)
 
     def call(
         self, method: str, arguments: Mapping[int, tuple[Any, ...]], timeout: float
@@ -119,4 +141,7 @@ class ThreadGang:
         return payload
 
     def run_save_task(self, request: SaveRequest) -> SaveReport:
-        return run_save(request, self, self.keeper)
+        return self._saves.run(request)
+
+    def ask_directory(self, method: str, *arguments: Any) -> Any:
+        return self._saves.ask_directory(method, *arguments)

@@ -3,40 +3,36 @@
 import ctypes
 import sys
 import traceback
+from types import FrameType
 
-from cluster.core.callers import is_own
+from cluster.core.callers import is_in, is_own
 
 # Code that holds locks or files, where an exception out of nowhere could do harm.
-_DELICATE = (
-    "/cluster/runtime/",
-    "/cluster/checkpoint/",
-    "/ray/",
-    "/threading.py",
-    "/logging/",
-    "<frozen importlib",
-)
+_DELICATE = ("cluster.runtime", "cluster.checkpoint", "ray", "threading", "logging", "importlib")
 
 
 class Interrupted(BaseException):
     """Another host failed. Like KeyboardInterrupt, it passes through `except Exception`."""
 
 
-def _frames(thread: int) -> list[traceback.FrameSummary]:
-    """From the user's function inwards."""
-    innermost = sys._current_frames().get(thread)
-    frames = list(traceback.extract_stack(innermost)) if innermost else []
-    entries = [i for i, f in enumerate(frames) if is_own(f.filename) and f.name == "_call_user"]
-    inner = frames[entries[-1] + 1 :] if entries else []
-    while inner and is_own(inner[0].filename):
-        inner.pop(0)
-    return inner
+def frames_of(thread: int | None) -> list[FrameType]:
+    """From the user's function inwards. Empty if the thread is not in it."""
+    frame = None if thread is None else sys._current_frames().get(thread)
+    frames = []
+    while frame is not None and not (frame.f_code.co_name == "_call_user" and is_own(frame)):
+        frames.append(frame)
+        frame = frame.f_back
+    while frames and (frame is None or is_own(frames[-1])):
+        frames.pop()
+    return frames[::-1]
 
 
 def stack_of(thread: int | None) -> str:
-    frames = [] if thread is None else _frames(thread)
-    while frames and (is_own(frames[-1].filename) or frames[-1].filename.endswith("threading.py")):
+    frames = frames_of(thread)
+    while frames and (is_own(frames[-1]) or is_in(frames[-1], "threading", "concurrent.futures")):
         frames.pop()
-    return "".join(traceback.format_list(frames)) or "  not in the user's function\n"
+    stack = traceback.StackSummary.extract((frame, frame.f_lineno or 0) for frame in frames)
+    return "".join(stack.format()) or "  not in the user's function\n"
 
 
 def interrupt(thread: int) -> None:
@@ -44,8 +40,8 @@ def interrupt(thread: int) -> None:
 
     A call into C, such as a long sleep, finishes first.
     """
-    frames = _frames(thread)
-    if frames and not any(part in frame.filename for frame in frames for part in _DELICATE):
+    frames = frames_of(thread)
+    if frames and not any(is_in(frame, *_DELICATE) for frame in frames):
         ctypes.pythonapi.PyThreadState_SetAsyncExc(
             ctypes.c_ulong(thread), ctypes.py_object(Interrupted)
         )

@@ -1,7 +1,8 @@
 """Fills this host's blocks from a checkpoint: from storage, and from the hosts that read it."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,14 @@ from cluster.checkpoint.excerpts import excerpts
 from cluster.core import boxes
 from cluster.core.boxes import Box
 from cluster.core.dtypes import Array, as_dtype
-from cluster.core.errors import ResourceExhaustedError
+from cluster.core.errors import (
+    DataLossError,
+    Error,
+    FailedPreconditionError,
+    NotFoundError,
+    ResourceExhaustedError,
+    UnavailableError,
+)
 from cluster.layout import Block, Layout, Mesh
 from cluster.runtime.channel import Channel
 from cluster.runtime.disks import Disks, Found
@@ -21,6 +29,16 @@ from cluster.runtime.restore_plan import Duties, Kind, Plan
 from cluster.spmd import MeshDevice, Shards
 
 ChooseLayouts = Callable[[Reader], Mapping[str, Layout]]
+# What a reader can meet when a later save removes or replaces the files that it is reading.
+OVERTAKEN = (DataLossError, NotFoundError, FailedPreconditionError, UnavailableError)
+MOST_RACES = 100
+
+
+def outrun(directory: str) -> Error:
+    return UnavailableError(
+        f"{MOST_RACES} times in a row, the latest checkpoint in {directory} was removed before it "
+        "could be read: raise `keep` in the job that saves there"
+    )
 
 
 class Loader:
@@ -39,24 +57,42 @@ class Loader:
         Only host 0 calls `choose_layouts`, so `signature` must cover all that it depends on.
         """
         channel = self._channel
-        with self._cleanup:
-            found, kinds = channel.on_first_host(
-                signature, lambda: self._plan(path, choose_layouts)
-            )
-            duties, excerpt = channel.scatter(signature, self._orders)
-            self._orders = []
+        for _ in range(MOST_RACES):
+            with self._cleanup:
+                found, kinds = channel.on_first_host(
+                    signature, lambda: self._plan(path, choose_layouts)
+                )
+                try:
+                    self._read(signature, found, kinds)
+                    return self._tensors
+                except OVERTAKEN:
+                    has_moved_on = partial(self._has_moved_on, path, found)
+                    if not channel.on_first_host(signature, has_moved_on):
+                        raise
+            self._tensors, self._first = {}, None
+        raise outrun(path)
 
-            def read_own() -> Reader:
-                reader = self._first or self._disks.open(found, channel.host, excerpt)
-                self._cleanup.enter_context(reader)
-                reader.read_into(self._requests(kinds, duties))
-                return reader
+    def _has_moved_on(self, path: str, found: Found) -> bool:
+        """Whether `path` is a directory whose latest checkpoint is no longer the one found."""
+        with suppress(Error), self._disks.find(path) as (now, _):
+            return now.path != found.path
+        return False
 
-            reader = channel.on_every_host(signature, read_own)
-            if any(kind.is_passed_on for kind in kinds):
-                hosts = self._device.hosts
-                Passing(reader, duties.for_others, self._tensors, hosts, channel).run(signature)
-        return self._tensors
+    def _read(self, signature: str, found: Found, kinds: list[Kind]) -> None:
+        channel = self._channel
+        duties, excerpt = channel.scatter(signature, self._orders)
+        self._orders = []
+
+        def read_own() -> Reader:
+            reader = self._first or self._disks.open(found, channel.host, excerpt)
+            self._cleanup.enter_context(reader)
+            reader.read_into(self._requests(kinds, duties))
+            return reader
+
+        reader = channel.on_every_host(signature, read_own)
+        if any(kind.is_passed_on for kind in kinds):
+            hosts = self._device.hosts
+            Passing(reader, duties.for_others, self._tensors, hosts, channel).run(signature)
 
     def _plan(self, path: str, choose_layouts: ChooseLayouts) -> tuple[Found, list[Kind]]:
         found, reader = self._cleanup.enter_context(self._disks.find(path))

@@ -1,7 +1,6 @@
 """Where other hosts' messages wait until a collective takes them."""
 
 import threading
-import time
 from collections.abc import Set
 
 from cluster.core.errors import UnavailableError
@@ -39,26 +38,16 @@ class Mailbox:
             self._signatures.pop((run, channel, sequence - 1), None)
 
     def take(
-        self,
-        key: tuple[int, str, int],
-        signature: str,
-        senders: Set[int],
-        timeout: float | None,
+        self, key: tuple[int, str, int], signature: str, senders: Set[int]
     ) -> dict[int, Message]:
-        """What has come when all `senders` have written, one disagrees, or the time is up."""
-        deadline = None if timeout is None else time.monotonic() + timeout
+        """What has come when all `senders` have written, or one disagrees."""
         with self._changed:
             while True:
                 self.check_open(key[0], key[1])
-                arrived = self._messages.get(key, {})
-                left = None if deadline is None else deadline - time.monotonic()
-                if (
-                    senders <= arrived.keys()
-                    or any(other != signature for other in self._signatures.get(key, ()))
-                    or (left is not None and left <= 0)
-                ):
+                arrived, signatures = self._messages.get(key, {}), self._signatures.get(key, ())
+                if senders <= arrived.keys() or any(other != signature for other in signatures):
                     return self._messages.pop(key, {})
-                self._changed.wait(left if left is None else min(left, threading.TIMEOUT_MAX))
+                self._changed.wait()
 
     def check_open(self, run: int, channel: str) -> None:
         if (cause := self._closed.get((run, channel))) is not None:

@@ -59,6 +59,10 @@ class Transport(HostGroup, Protocol):
 
     def run_save_task(self, request: "SaveRequest") -> "SaveReport": ...
 
+    def ask_directory(self, method: str, *arguments: Any) -> Any:
+        """Call a method of the job's `RunDirectory`, which lives with the save task."""
+        ...
+
 
 def call_all(hosts: HostGroup, method: str, *arguments: Any, timeout: float) -> list[Any]:
     answers = hosts.call(method, dict.fromkeys(range(hosts.count), arguments), timeout)

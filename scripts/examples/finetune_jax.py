@@ -57,7 +57,7 @@ def main(worker, model, text, steps, batch, length, learning_rate, save_every):
     optimizer = optax.adamw(learning_rate)
     train, like = make_step(worker.jax_mesh, config, optimizer)
     done, state = worker.checkpoints.restore(like)
-    if done == 0:
+    if state is like:  # nothing was saved yet
         params = worker.restore(fetch(model, "model.safetensors"), like["params"])
         init = jax.jit(optimizer.init, out_shardings=shardings_of(like["optimizer"]))
         state = {"params": params, "optimizer": init(params)}

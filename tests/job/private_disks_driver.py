@@ -115,6 +115,9 @@ def first_job(job, warnings):
     np.testing.assert_array_equal(checkpoint.open(report).read("w"), GRID)
     job.save(SHARED / "ckpt")
 
+    with pytest.raises(errors.FailedPreconditionError, match="some on the disk of hosts 0, 1"):
+        job.run(count_on, 2)
+    job.run(lambda worker: worker.checkpoints.save(0, {"count": np.zeros(6, np.float32)}).done())
     assert job.run(count_on, 2) == [(0, [2] * 6)] * 2  # not from the nodes' step 9
     assert read_state(PRIVATE / "run").all_prefixes == ("ckpt-2",)
     assert len(warnings.about(PRIVATE / "run")) == len(warnings.about(PRIVATE / "a")) == 1
@@ -122,9 +125,11 @@ def first_job(job, warnings):
     assert job.run(on_keeper, lambda: os.environ["STORE_KEY"]) == ["secret"] * 2
 
     job.put("w", -GRID, ("x", None))
-    with pytest.raises(errors.UnavailableError, match="driver's node"):
-        job.run(kill_keeper_in_mid_save, report.prefix)
-    np.testing.assert_array_equal(checkpoint.open(report).read("w"), GRID)
+    job.run(kill_keeper_in_mid_save, report.prefix)
+    assert any("has to wait" in text and "driver's node" in text for text in warnings.texts)
+    np.testing.assert_array_equal(checkpoint.open(report).read("w"), -GRID)
+    job.put("w", GRID, ("x", None))
+    job.save(report)
 
     added = job.run(stream_much, str(PRIVATE / "big"))  # through the keeper's replacement
     print("MiB added:", [[size // MIB for size in host] for host in added])

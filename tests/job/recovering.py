@@ -7,11 +7,11 @@ import numpy as np
 from cluster import ops
 
 STEPS = 8
+START = np.linspace(-1, 1, 48, dtype=np.float32).reshape(12, 4)
 
 
 def train(worker, hook, victims):
-    start = np.linspace(-1, 1, 48, dtype=np.float32).reshape(12, 4)
-    w = worker.variable("w", start, ("x",))
+    w = worker.variable("w", np.zeros_like(START), ("x",))
     done, _ = worker.checkpoints.restore()
     for step in range(done, STEPS):
         hook(worker, step, victims)

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import shutil
 import sys
 import threading
 import time
@@ -13,7 +14,7 @@ import ray
 import recovering
 from ray.core.generated.autoscaler_pb2 import DrainNodeReason
 
-from cluster import start
+from cluster import checkpoint, start
 from cluster.job.local_ray import LocalRay
 
 backend, folder = sys.argv[1], Path(sys.argv[2])
@@ -33,7 +34,7 @@ def kill_when_asked(job, local, spares):
     for victim in ("system", "node", "drain"):
         while not (folder / victim).exists():
             time.sleep(0.05)
-        node = next(node for node in job._gang._generation.nodes if node in spares)
+        node = next(node for node in job._gang._attempt.nodes if node in spares)
         if victim == "system":
             os.kill(ray.get(job._gang._system.pid.remote()), 9)
         elif victim == "node":
@@ -43,23 +44,26 @@ def kill_when_asked(job, local, spares):
             ray._private.worker.global_worker.gcs_client.drain_node(node, preemption, "test", 0)
 
 
-def run(job, name, victims):
+def run(job, victims):
     resumed_at, hosts, weights = job.run(recovering.train, disturb, victims)[0]
-    os.rename(folder / "run", folder / name)
+    shutil.rmtree(folder / "run")
+    shutil.copytree(folder / "first", folder / "run")
     return resumed_at, hosts, weights
 
 
+for name in ("first", "run"):
+    checkpoint.write(folder / name / "ckpt-0", {"w": recovering.START})
 logging.basicConfig(format="%(message)s")
 with LocalRay(resources={"slot": 1}) as local:
     spares = [local.add_node(resources={"slot": 1}) for _ in range(2)]
     os.environ.update(local.env)
-    config = {"hosts": {"min": 1, "max": 2}, "resources": {"slot": 1}, "restarts": 4}
+    config = {"hosts": {"min": 1, "max": 2}, "resources": {"slot": 1}, "restarts": 3}
     directory = {"directory": str(folder / "run")}
     with start({**config, "backend": backend, "checkpoints": directory}) as job:
-        *_, undisturbed = run(job, "undisturbed", {})
+        *_, undisturbed = run(job, {})
         threading.Thread(target=kill_when_asked, args=(job, local, spares), daemon=True).start()
         outcomes = [
-            run(job, "replaced", {3: "worker", 4: "system", 6: "node"}),
-            run(job, "shrunk", {4: "drain"}),
+            run(job, {3: "worker", 4: "system", 6: "node"}),
+            run(job, {4: "drain"}),
         ]
 print(json.dumps([[*rest, float(np.abs(w - undisturbed).max())] for *rest, w in outcomes]))

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -101,6 +102,29 @@ def test_no_line_of_output_is_lost(job, capsys):
         lines = [line for line in out.splitlines() if line.startswith(host)]
         assert lines == [f"{host} the same line é"] * 3000 + [f"{host} from a child"]
         assert f"{host} complaint" in err
+
+
+def test_a_progress_bar_shows_before_its_line_ends(job, tmp_path, capsys):
+    def program(worker):
+        print("\repoch 1: 40%", end="", file=sys.stderr)
+        while not (tmp_path / "seen").exists():
+            time.sleep(0.05)
+
+    with ThreadPoolExecutor(1) as pool:
+        running, shown = pool.submit(job.run, program), ""
+        deadline = time.monotonic() + 30
+        while "[host 1] epoch 1: 40%" not in shown and time.monotonic() < deadline:
+            time.sleep(0.05)
+            shown += capsys.readouterr().err
+        (tmp_path / "seen").touch()
+        running.result()
+    assert "\r[host 1] epoch 1: 40%" in shown
+
+
+def test_the_program_has_no_flags_of_rays_and_is_told_about_signals(job):
+    assert job.run(lambda worker: sys.argv[1:]) == [[], []]
+    with pytest.raises(ValueError, match=r"worker\.should_stop\(\)"):
+        job.run(lambda worker: signal.signal(signal.SIGTERM, print))
 
 
 def test_a_death_is_reported_with_its_last_words_and_spares_a_namesake(job, podslice_job, capsys):

@@ -20,10 +20,6 @@ def test_training_survives_a_worker_the_system_actor_and_nodes(user_env, tmp_pat
     assert replaced == [6, 2, 0.0]  # from step 6, on both hosts, and no bit differs
     assert (resumed_at, hosts) == (5, 1)  # the drained step was finished and saved
     assert error < 1e-6
-    for cause in (
-        "1 of 4: host 1 died",
-        "2 of 4: the system actor",
-        "3 of 4: host",
-        "4 of 4: the node",
-    ):
+    for cause in ("1 of 3: host 1 died", "2 of 3: the system actor", "3 of 3: host"):
         assert f"restart {cause}" in result.stderr
+    assert "moving to other nodes, which uses no restart: the node" in result.stderr

@@ -32,17 +32,6 @@ def test_nodes_with_private_directories_save_restore_and_resume(tmp_path, user_e
 
 
 def test_a_worker_killed_in_mid_save_leaves_the_earlier_checkpoint(podslice_job, tmp_path):
-    def save_with_env(worker, prefix):
-        from cluster.layout.hosts import Hosts
-        from cluster.runtime.save_task import SaveRequest
-
-        def after_commit():
-            Path(prefix).write_text(os.environ["STORE_KEY"])
-
-        if worker.index == 0:
-            request = SaveRequest(prefix, {}, Hosts(2, 1), 60, after_commit)
-            worker._current.get().saver._peers.run_save_task(request)
-
     def die_in_mid_save(worker, prefix):
         def write_half(descriptor, buffers, offset):
             os.pwrite(descriptor, buffers[0][: len(buffers[0]) // 2], offset)
@@ -52,10 +41,8 @@ def test_a_worker_killed_in_mid_save_leaves_the_earlier_checkpoint(podslice_job,
             os.pwritev = write_half
         worker.save(prefix)
 
-    job = podslice_job(hosts=2, env={"STORE_KEY": "secret"})
+    job = podslice_job(hosts=2)
     assert job.run(lambda worker: worker._disks._keeper) == [None, None]  # one node needs none
-    job.run(save_with_env, str(tmp_path / "key"))
-    assert (tmp_path / "key").read_text() == "secret"
 
     old = np.arange(1000.0)
     job.put("w", old, ("x",))

@@ -13,6 +13,8 @@ import pytest
 
 from cluster import checkpoint, errors
 from cluster.runtime import fence
+from cluster.runtime.activity import Activity
+from cluster.runtime.hangs import HangDetector
 
 LISTENER = """
 import time
@@ -90,7 +92,8 @@ def test_status_then_a_killed_driver_then_sigterm(podslice, user_env, tmp_path):
             said += second.communicate(timeout=60)[0]
         finally:
             second.kill()
-    assert second.returncode == 0, said
+    assert second.returncode == 143, said
+    assert "stopped before its end (SIGTERM)" in said
     assert "resumed at 2" in said
     with checkpoint.open(tmp_path / "run") as reader:
         step = int(reader.read("step"))
@@ -98,18 +101,19 @@ def test_status_then_a_killed_driver_then_sigterm(podslice, user_env, tmp_path):
 
 
 def test_should_stop_turns_true_everywhere_at_once_and_waits_are_seen(thread_job):
-    from cluster.job.status import whom_hosts_wait_for
-
     job = thread_job(hosts=3)
     hosts = job._gang.hosts
 
     def program(worker):
         for call in range(100):
             if worker.index == 2 and call == 5:
-                while not all(host.progress().waiting_in for host in hosts[:2]):
+                detector, activity = HangDetector(3, 60), Activity(60)
+                while not all(host.pulse(activity).wait for host in hosts[:2]):
                     time.sleep(0.05)
-                seen.append(whom_hosts_wait_for([host.progress() for host in hosts]))
-                assert hosts[2].ask_to_stop()
+                for host in hosts:
+                    detector.observe(host.index, host.pulse(activity), 0)
+                seen.append(detector.waiting_for(1))
+                hosts[2].ask_to_stop()
             if worker.should_stop():
                 return call
 
@@ -118,12 +122,10 @@ def test_should_stop_turns_true_everywhere_at_once_and_waits_are_seen(thread_job
     assert seen[0].startswith("host 2; the others called should_stop")
 
 
-def test_a_replaced_generation_cannot_commit(thread_job, tmp_path):
-    from dataclasses import replace
-
+def test_a_replaced_attempt_cannot_commit(thread_job, tmp_path):
     job = thread_job(hosts=2)
-    office, run_save = fence.Office(str(tmp_path / "office"), 5), job._gang.run_save_task
-    job._gang.run_save_task = lambda request: run_save(replace(request, office=office.path))
+    office = fence.Office(str(tmp_path / "office"), 5)
+    job._gang._saves._office = office.path
     job.put("w", np.ones(4), ("x",))
     job.save(tmp_path / "run" / "ckpt")
     before = {file: file.read_bytes() for file in (tmp_path / "run").iterdir()}

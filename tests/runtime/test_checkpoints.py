@@ -13,7 +13,7 @@ import pytest
 from cluster import checkpoint, errors
 from cluster.checkpoint import directory
 from cluster.checkpoint.state import read_state
-from cluster.runtime import checkpoints, saver
+from cluster.runtime import saver
 
 
 @pytest.fixture
@@ -23,8 +23,13 @@ def folder(tmp_path):
 
 @pytest.fixture
 def job_at(thread_job, folder):
+    jobs = []
+
     def make(where=folder, **keys):
-        return thread_job(name="kept", hosts=2, checkpoints={"directory": str(where), **keys})
+        for earlier in jobs:
+            earlier.close()
+        jobs.append(thread_job(name="kept", hosts=2, checkpoints={"directory": str(where), **keys}))
+        return jobs[-1]
 
     return make
 
@@ -34,9 +39,9 @@ def gate(monkeypatch):
     """Saves write nothing until it is set."""
     opened, real = threading.Event(), saver.write_parts
 
-    def write_parts(parts):
+    def write_parts(parts, with_nans):
         assert opened.wait(20)
-        return real(parts)
+        return real(parts, with_nans)
 
     monkeypatch.setattr(saver, "write_parts", write_parts)
     return opened
@@ -137,10 +142,10 @@ def test_a_failure_that_nobody_read_fails_the_run(job_at, folder):
 def test_a_snapshot_is_released_though_its_handle_lives(job_at, folder, monkeypatch, fails):
     blocks, real = [], saver.write_parts
 
-    def write_parts(parts):
+    def write_parts(parts, with_nans):
         kinds = [kind for pieces in parts.values() for kind in pieces]
         blocks.extend(weakref.ref(array) for kind in kinds for array in kind.arrays)
-        return real(parts)
+        return real(parts, with_nans)
 
     def program(worker):
         handle = worker.checkpoints.save(1, state_of(worker, 1))
@@ -199,7 +204,8 @@ def test_nothing_goes_before_the_new_one_is_recorded(job_at, folder, monkeypatch
 @pytest.mark.parametrize("move", [shutil.move, shutil.copytree])
 def test_only_our_own_are_removed_wherever_the_directory_goes(job_at, folder, tmp_path, move):
     checkpoint.write(folder / "ckpt-1", {"w": np.full(4, 1)})
-    job_at().run(save, 2, 3, 4)
+    with job_at() as first:
+        first.run(save, 2, 3, 4)
     checkpoint.write(folder / "ckpt-3", {"the user's": 3})
     for name in ("ckpt-2.meta", "ckpt-2.data-00000-of-00007", "ckpt-9_temp", "x.podslice-tmp-1"):
         (folder / name).write_text("the user's")
@@ -324,7 +330,7 @@ def test_a_lost_state_file_loses_no_checkpoint(job_at, folder, content):
 def test_a_first_commit_counts_before_its_state_file(job_at, monkeypatch):
     job = job_at()
     assert job.run(resume) == [0, 0]
-    monkeypatch.setattr(checkpoints, "record", lambda *_: None)
+    monkeypatch.setattr(directory, "record", lambda *_: None)
     job.run(save, 7)
     assert job.run(resume) == [7, 7]
 
@@ -357,16 +363,6 @@ def test_a_job_that_has_saved_never_starts_from_zero(job_at, folder, harm, error
         job.run(resume)
 
 
-def test_checkpoints_that_only_a_host_has_are_not_passed_over_in_silence(
-    job_at, monkeypatch, caplog
-):
-    job = job_at()
-    job.run(save, 1)
-    monkeypatch.setattr(checkpoints, "history", lambda _: directory.History())  # a new driver's
-    assert job.run(resume) == [0, 0]
-    assert "STARTING FROM STEP 0" in caplog.text
-
-
 def test_retention_and_fallback_at_a_url(job_at, tmp_path):
     url, store = f"memory://{tmp_path.name}/run", fsspec.filesystem("memory")
     checkpoint.write(f"{url}/ckpt-0", {"the user's": 0})
@@ -384,9 +380,9 @@ def test_retention_and_fallback_at_a_url(job_at, tmp_path):
 def test_a_background_save_leaves_the_programs_garbage_collection_alone(job_at, monkeypatch):
     usual, seen, write = gc.get_threshold(), [], saver.write_parts
 
-    def watched(parts):
+    def watched(parts, with_nans):
         seen.append(gc.get_threshold())
-        return write(parts)
+        return write(parts, with_nans)
 
     monkeypatch.setattr(saver, "write_parts", watched)
     job_at().run(lambda worker: worker.checkpoints.save(1, {"step": 1}).result())

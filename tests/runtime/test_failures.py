@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from cluster import checkpoint, errors, ops
+from cluster.runtime.failure import host_of
 
 
 class PickyError(KeyError):
@@ -30,6 +31,27 @@ def test_the_first_cause_keeps_its_class_and_gains_host_and_traceback(thread_job
         assert "raise PickyError(code=7)" in str(error)
         assert "host.py" not in str(error)
     assert job.run(lambda worker: worker.barrier() or worker.index) == [0, 1, 2]
+
+
+class ReadOnlyHostError(OSError):
+    host = property(lambda self: "store.example")
+
+
+class StoredHostError(Exception):
+    def __init__(self, message):
+        super().__init__(message)
+        self.host = "store.example"
+
+
+@pytest.mark.parametrize("kind", [ReadOnlyHostError, StoredHostError])
+def test_an_error_keeps_a_host_of_its_own(thread_job, kind):
+    def program(worker):
+        if worker.index == 1:
+            raise kind("no route")
+
+    with pytest.raises(kind, match=r"(?s)no route.*On host 1") as caught:
+        thread_job(hosts=2).run(program)
+    assert (caught.value.host, host_of(caught.value)) == ("store.example", 1)
 
 
 def test_a_host_in_an_endless_loop_is_stopped(thread_job):

@@ -8,11 +8,10 @@ import numpy as np
 import pytest
 
 from cluster import errors, ops
-from cluster.job.status import Watch
+from cluster.job.monitor import pulse_period
 from cluster.layout import Layout, Mesh, moves, teams
 from cluster.layout.hosts import Hosts
 from cluster.layout.routes import FAN, plan_stages
-from cluster.runtime.host import Progress
 
 HOSTS = 37  # a prime, so the groups are uneven
 RNG = np.random.default_rng(0)
@@ -161,18 +160,8 @@ def test_a_plan_looks_at_each_host_once(monkeypatch):
     assert max(looks.values()) < 4 * 1024
 
 
-def test_the_driver_asks_all_hosts_only_while_some_wait():
-    class Many:
-        count, calls, waiting_in = 1024, 0, None
-
-        def call(self, method, arguments, timeout):
-            self.calls += len(arguments)
-            return {host: Progress(None if host == 900 else self.waiting_in) for host in arguments}
-
-    hosts, watch = Many(), Watch()
-    assert [watch.look(hosts, second) for second in range(60)] == [{"waiting_for": None}] * 60
-    assert hosts.calls == 60 * 16
-    hosts.calls, hosts.waiting_in = 0, "called barrier()"
-    news = [watch.look(hosts, second) for second in range(60, 124)]
-    assert news[:2] == [{"waiting_for": "host 900; the others called barrier()"}, {}]
-    assert hosts.calls == 64 * 80
+def test_the_drivers_heartbeats_do_not_grow_with_the_job():
+    for hosts in (2, 1024, 10_000):
+        periods = [pulse_period(host, hosts) for host in range(hosts)]
+        assert set(periods[:16]) == {1}
+        assert sum(1 / period for period in periods) <= 16 + 64

@@ -39,8 +39,10 @@ def test_a_directory_resumes_keeps_its_last_and_opens_in_tensorflow(s3, thread_j
     import tensorflow as tf
 
     keys = {"hosts": 2, "checkpoints": {"directory": s3.url, "keep": 2}}
-    thread_job(**keys).run(train, 2)
-    (done, weights), _ = thread_job(**keys).run(train, 3)
+    with thread_job(**keys) as first:
+        first.run(train, 2)
+    with thread_job(**keys) as second:
+        (done, weights), _ = second.run(train, 3)
     assert done == 2
     np.testing.assert_array_equal(weights, WEIGHTS + 3)
     assert {key.split(".")[0] for key in s3.names()} == {

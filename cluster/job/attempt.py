@@ -1,11 +1,11 @@
-"""One set of a job's actors. Whatever goes wrong, everything that it reserved is freed."""
+"""An attempt: one set of a job's actors. Whatever goes wrong, all that it reserved is freed."""
 
 import logging
 import time
 import uuid
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,14 +17,17 @@ from ray.util.scheduling_strategies import (
     PlacementGroupSchedulingStrategy,
 )
 
-from actors import keeper, system, transport, worker
-from actors.hosts import RayHosts, as_finished
+from actors import keeper, save_task, system, transport, worker
+from actors.hosts import DEATHS, RayHosts, as_finished, death
 from cluster.backends.jax_system import Hardware
+from cluster.checkpoint.lease import Holder
 from cluster.config import JobConfig
 from cluster.core import wording
 from cluster.core.errors import DeadlineExceededError, Error, InvalidArgumentError, UnavailableError
 from cluster.core.topology import Topology
 from cluster.job.announce import announce
+from cluster.job.local_ray import draining_nodes
+from cluster.job.monitor import Member, Monitor
 from cluster.job.output import Relay
 from cluster.job.placement import Reservation, reserve
 from cluster.job.status import Status
@@ -36,6 +39,7 @@ from cluster.runtime.paths import Paths
 log = logging.getLogger("podslice")
 _NOTICE_SECONDS = 20.0
 _VERDICT_SECONDS = 60.0
+_SETTLE_SECONDS = 5.0
 _PEERS_SECONDS = 2.0  # for the other hosts to fail in the same way
 _Worker: Any = ray.remote(concurrency_groups=worker.GROUPS)(worker.WorkerActor)  # type: ignore[call-overload]
 _System: Any = ray.remote(concurrency_groups=system.GROUPS)(system.SystemActor)  # type: ignore[call-overload]
@@ -50,31 +54,35 @@ def logs_folder(node: Mapping[str, Any] | None = None) -> Path:
     return Path(node["ObjectStoreSocketName"]).parent.parent / "logs"
 
 
-class Generation:
-    """`config` has this generation's number of hosts, and `nodes` each host's node."""
+class NodeLostError(LostError):
+    """A node died while an attempt was starting."""
+
+
+class Attempt:
+    """`config` has this attempt's number of hosts, and `nodes` each host's node."""
 
     def __init__(
         self,
         config: JobConfig,
         paths: Paths,
-        name: str,
+        holder: Holder,
         number: int,
         status: Status,
         deadline: float,
     ) -> None:
-        self.drained = ""  # why its hosts have been asked to leave
+        self.has_losses = False  # whether a process is known to be dead or frozen
         self.nodes: list[str] = []
         self._status, self._deadline, self._timeout = status, deadline, config.init_timeout
         self._driver_node = ray.get_runtime_context().get_node_id()
-        self._name = name
-        self._stem = f"podslice-{name}-{number}-{uuid.uuid4().hex[:4]}"
+        self._asked, self._holder, self._name = config, holder, holder.id
+        self._stem = f"podslice-{self._name}-{number}-{uuid.uuid4().hex[:4]}"
         with ExitStack() as self._cleanup:
             try:
                 self._start(config, paths)
             except UnavailableError as error:
-                if not self.wait_for_verdict_on_nodes():
-                    raise UnavailableError(str(error)) from None
-                raise LostError(str(error)) from None
+                if self.wait_for_verdict_on_nodes():
+                    raise NodeLostError(str(error)) from None
+                raise
             kept = self._cleanup.pop_all()
         self._cleanup = kept
 
@@ -83,7 +91,9 @@ class Generation:
         """On the driver's node, so that it is lost only when the driver is."""
         here = NodeAffinitySchedulingStrategy(self._driver_node, soft=False)
         options = {"name": self._name, "namespace": system.NAMESPACE, "scheduling_strategy": here}
-        return self._own(_System.options(num_cpus=0, **options).remote(self._status.file))
+        with _refusals_explained():  # the save task needs the workers' credentials and packages
+            made = _System.options(num_cpus=0, runtime_env=_runtime_env(self._asked), **options)
+            return self._own(made.remote(self._status.file))
 
     def _tell_of_lack(self, lack: str) -> None:
         self._status.update(waiting_for=lack)
@@ -123,7 +133,7 @@ class Generation:
         machines = [(node["NodeManagerHostname"], node["NodeManagerAddress"]) for node in nodes]
         crowd, addresses = Counter(machines), transport.Addresses(self._stem, order)
         shared = (self._name, ray.put(own), paths, addresses)
-        site = transport.DriversNode(self._driver_node, link, office.path)
+        site = transport.DriversNode(self.system, link)
         joining = [
             actor.join.remote(*shared, site, host, crowd[machines[host]])
             for host, actor in enumerate(workers)
@@ -131,7 +141,22 @@ class Generation:
         threads = self._wait("the context", joining)
         if lender is not None:
             _wait_for_keeper(lender, self._timeout, self._deadline)
-        topology = self._initialize(workers)
+        memory = str(logs_folder() / f"{self._name}.podslice-contact")
+        saves = save_task.Settings(
+            own.hosts,
+            config.hang_timeout,
+            own.directory_spec(paths),
+            self._holder,
+            memory,
+            link,
+            office.path,
+        )
+        topology, system_pid = self._initialize(workers, saves)
+        members = [Member(workers[i], self.nodes[i], pids[order[i]]) for i in range(len(order))]
+        coordinator = Member(self.system, self._driver_node, system_pid)
+        self.monitor = Monitor(members, coordinator, config, self._status.update)
+        self._cleanup.callback(self.monitor.close)
+        self.relay.bypass(self.monitor.silent)
         self._status.update(
             hosts=[
                 {
@@ -155,22 +180,28 @@ class Generation:
         address = reserved.nodes[0]["NodeManagerAddress"]
         [coordinator] = self._wait("JAX's port", [workers[0].choose_coordinator.remote(address)])
         starting = [
-            actor.start_jax.remote(wanted, i, coordinator, self._timeout)
+            actor.start_jax.remote(
+                wanted, i, coordinator, self._timeout, self.config.heartbeat_timeout
+            )
             for i, actor in enumerate(workers)
         ]
         processes = self._wait("JAX", starting)
         return sorted(range(len(workers)), key=processes.__getitem__)
 
-    def _initialize(self, workers: list[Any]) -> Topology:
+    def _initialize(self, workers: list[Any], saves: save_task.Settings) -> tuple[Topology, int]:
+        """The topology, and the system actor's process."""
         planned = self.config.topology.to_bytes()
         try:
             patience = max(self._deadline - time.monotonic(), 1)
-            ray.get(self.system.attach.remote(workers, planned, self._timeout), timeout=patience)
-            return Topology.from_bytes(ray.get(self.system.initialize.remote()))
+            attaching = self.system.attach.remote(workers, planned, self._timeout, [ray.put(saves)])
+            _, pid = ray.get([attaching, self.system.pid.remote()], timeout=patience)
+            return Topology.from_bytes(ray.get(self.system.initialize.remote())), pid
         except RayTaskError as error:
             raise error.cause from None
         except RayError as error:
-            raise UnavailableError(f"the system actor could not start: {error}") from None
+            if _is_death(error):
+                raise LostError(f"{system.WHO} died while the job was starting") from None
+            raise UnavailableError(f"{system.WHO} could not start: {error}") from None
 
     def _own(self, actor: Any) -> Any:
         self._cleanup.callback(ray.kill, actor)
@@ -187,12 +218,7 @@ class Generation:
                 try:
                     ray.get(ready)
                 except RayError as error:
-                    for _, other in as_finished(waiting, _PEERS_SECONDS):
-                        with suppress(RayError):  # Ray would print each error that goes unread
-                            ray.get(other)
-                    if isinstance(error, RayTaskError) and isinstance(error.cause, Error):
-                        raise type(error.cause)(f"on host {host}, {error.cause}") from None
-                    raise UnavailableError(f"host {host} could not start: {error}") from None
+                    raise _why_not_started(host, error, waiting) from None
             hosts = wording.numbered("host", waiting.values())
             if waiting and time.monotonic() >= self._deadline:
                 raise DeadlineExceededError(
@@ -209,20 +235,37 @@ class Generation:
             actor.control.remote("abort", None, "the job has lost an actor", True)
 
     def finish(self) -> None:
-        """Wait for the saves under way, then retire."""
+        """Wait for the saves under way, give up the directory's lease, and retire."""
         with self._cleanup:
-            ending = {a.store.remote("shut_down"): i for i, a in enumerate(self.hosts.workers)}
-            for patience, notice in (
-                (5.0, "waiting for a save on %s before the job ends"),
-                (self.config.hang_timeout, "gave up the save on %s after hang_timeout"),
-            ):
-                for _, ended in as_finished(dict(ending), patience):
-                    del ending[ended]
-                if ending:
-                    log.warning(notice, wording.numbered("host", ending.values()))
+            self.wait_for_saves("shut_down")
+            with suppress(RayError):
+                ray.get(self.system.save_task.remote("close"), timeout=_SETTLE_SECONDS)
+
+    def wait_for_saves(self, method: str = "settle") -> None:
+        """After a few seconds, only while one is being written: a stuck host joins no save."""
+        if self.has_losses:
+            self.release_hosts()
+        workers, silent = self.hosts.workers, self.monitor.silent
+        ending = {w.store.remote(method): i for i, w in enumerate(workers) if i not in silent}
+        deadline, has_told = time.monotonic() + self.config.hang_timeout, False
+        while True:
+            for _, ended in as_finished(dict(ending), _SETTLE_SECONDS):
+                del ending[ended]
+                with suppress(RayError):
+                    ray.get(ended)
+            if not ending:
+                return
+            hosts, pulses = wording.numbered("host", ending.values()), self.monitor.pulses
+            is_moving = pulses[0].is_saving or any(pulses[i].is_busy for i in ending.values())
+            if self.has_losses or not is_moving or time.monotonic() > deadline:
+                log.warning("gave up the save on %s", hosts)
+                return
+            if not has_told:
+                has_told = True
+                log.warning("waiting for a save on %s", hosts)
 
     def retire(self) -> None:
-        """End every actor. Once this returns, the generation commits nothing more."""
+        """End every actor. Once this returns, the attempt commits nothing more."""
         self._cleanup.close()
 
     def wait_for_verdict_on_nodes(self) -> bool:
@@ -231,7 +274,7 @@ class Generation:
             _answer_roll_call.options(
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)
             ).remote(): number
-            for number, node in enumerate(set(self.nodes) - {self._driver_node})
+            for number, node in enumerate(set(self.nodes) - {self._driver_node, *draining_nodes()})
         }
         self._status.update(waiting_for="Ray to tell which nodes are alive")
         for _ in as_finished(roll_call, _VERDICT_SECONDS):
@@ -242,6 +285,27 @@ class Generation:
 @ray.remote(num_cpus=0, max_retries=-1)  # it is tried again until the node is known to be dead
 def _answer_roll_call() -> None:
     pass
+
+
+def _is_death(error: RayError) -> bool:
+    """An actor whose constructor raised would do so again."""
+    return isinstance(error, DEATHS) and not getattr(error, "actor_init_failed", False)
+
+
+def _why_not_started(host: int, first: RayError, others: Mapping[Any, int]) -> Error:
+    """Under JAX, a death may first show as another host's exception."""
+    errors = {host: first}
+    for other, call in as_finished(others, _PEERS_SECONDS):
+        try:
+            ray.get(call)  # Ray would print each error that goes unread
+        except RayError as error:
+            errors[other] = error
+    if isinstance(first, RayTaskError) and isinstance(first.cause, Error):
+        return type(first.cause)(f"on host {host}, {first.cause}")
+    for victim, each in errors.items():
+        if _is_death(each):
+            return LostError(f"while the job was starting, {death(victim, each)}")
+    return UnavailableError(f"host {host} could not start: {first}")
 
 
 def _runtime_env(config: JobConfig) -> dict[str, Any]:
@@ -279,7 +343,7 @@ def _start_worker(reserved: Reservation, host: int, name: str, output_stem: str)
     need, runtime_env = dict(reserved.resources), _runtime_env(reserved.config)
     if reserved.env:
         runtime_env["env_vars"] = {**reserved.env[host], **runtime_env.get("env_vars", {})}
-    try:
+    with _refusals_explained():
         return _Worker.options(
             name=name,
             namespace=transport.NAMESPACE,
@@ -290,6 +354,12 @@ def _start_worker(reserved: Reservation, host: int, name: str, output_stem: str)
             runtime_env=runtime_env,
             scheduling_strategy=PlacementGroupSchedulingStrategy(reserved.group, host),
         ).remote(output_stem)
+
+
+@contextmanager
+def _refusals_explained() -> Iterator[None]:
+    try:
+        yield
     except (TypeError, ValueError) as error:
         raise InvalidArgumentError(
             f"Ray refuses the job's `resources` or `runtime_env`: {error}"

@@ -1,0 +1,325 @@
+"""The driver's controller: it takes a job from state to state, and acts on the failure policy.
+
+Starting leads to Running, and that to Finished. A fault in either leads, as the policy decides, to
+Failed, to Stopping, or to Restarting and so back to Starting.
+"""
+
+import copy
+import logging
+import threading
+import time
+import uuid
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import ray
+
+from actors import system
+from cluster.checkpoint.lease import Holder
+from cluster.config import JobConfig
+from cluster.core.errors import UnavailableError
+from cluster.job.attempt import Attempt, NodeLostError, logs_folder
+from cluster.job.connection import connect
+from cluster.job.failure_policy import Cause, Decision, Fault, decide, prevailing
+from cluster.job.monitor import terminated
+from cluster.job.ray_gang import RayGang
+from cluster.job.shipping import Shipper
+from cluster.job.signals import Stopped, exit_if_head_goes, on_sigterm
+from cluster.job.status import Status
+from cluster.runtime.failure import LostError
+from cluster.runtime.paths import Paths
+from cluster.runtime.work import Work
+
+log = logging.getLogger("podslice")
+_POLL_SECONDS = 0.1
+# A program has this long to make its first call of should_stop. Ray's own stop allows 3 s.
+_LISTEN_SECONDS = 2.0
+_SIGTERM = Fault(Cause.DRIVER_SIGTERM, UnavailableError("SIGTERM"))
+
+
+@dataclass(frozen=True, slots=True)
+class Starting:
+    deadline: float
+
+
+@dataclass(frozen=True, slots=True)
+class Running:
+    attempt: Attempt
+
+
+@dataclass(frozen=True, slots=True)
+class Restarting:
+    attempt: Attempt | None  # None if it never came up
+    fault: Fault
+    decision: Decision
+    deadline: float | None = None  # of the start that goes on
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    results: list[Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    attempt: Attempt | None
+    fault: Fault
+
+
+@dataclass(frozen=True, slots=True)
+class Stopping:
+    attempt: Attempt | None
+    fault: Fault
+
+
+State: TypeAlias = Starting | Running | Restarting | Finished | Failed | Stopping
+
+
+class _Abandoned(Exception):
+    """The driver has stopped waiting for a run."""
+
+    def __init__(self, fault: Fault) -> None:
+        self.fault = fault
+
+
+class Controller(RayGang):
+    def __init__(self, config: JobConfig, paths: Paths, address: str | None) -> None:
+        self._asked, self._paths = config, paths
+        self._attempt: Attempt | None = None
+        self._attempts = self._restarts = 0
+        self._causes: list[str] = []  # of each new attempt, whether or not it used a restart
+        self._stop: Fault | None = None
+        self._lock, self._closed = threading.RLock(), threading.Event()
+        name = f"{config.job_name}-{uuid.uuid4().hex[:12]}"
+        self._holder = Holder.here(name, config.name)
+        super().__init__(name, Shipper(str(config.folder), bool(config.program), []), config)
+        with ExitStack() as cleanup:
+            cleanup.callback(self._closed.set)
+            working_dir = config.folder if config.program else None
+            self._connection = cleanup.enter_context(connect(address, working_dir=working_dir))
+            self._head = ray.get_runtime_context().gcs_address
+            self._status = Status(logs_folder(), name, config.name)
+            cleanup.callback(self._status.close)
+            self._current()
+            self._cleanup = cleanup.pop_all()
+
+    def initialize(self) -> bytes:
+        self._current()
+        return super().initialize()
+
+    def settled_config(self) -> JobConfig:
+        return self._current().config
+
+    def run(self, work: Sequence[Work]) -> list[Any]:
+        """Work that needs the variables as they are, and so cannot be tried again."""
+        attempt = self._current()
+        try:
+            return self._results(self._take_turn_of(attempt, work, may_interrupt=False))
+        except _Abandoned as run:
+            raise run.fault.error from None
+
+    def run_users(self, work: Work) -> list[Any]:
+        with on_sigterm(self._on_sigterm):
+            state = self._starting()
+            try:
+                while not isinstance(state, Finished):
+                    state = self._step(state, work)
+            except KeyboardInterrupt:
+                if self._stop is _SIGTERM and self._attempt is None:
+                    raise Stopped from None
+                raise
+        return state.results
+
+    def close(self) -> None:
+        if not ray.is_initialized():  # the user has shut Ray down, and the actors with it
+            self._closed.set()
+            return
+        with self._cleanup:
+            if self._attempt is not None:
+                self._attempt.finish()
+
+    def _current(self) -> Attempt:
+        state = self._starting()
+        while not isinstance(state, Running):
+            state = self._step(state, None)
+        return state.attempt
+
+    def _starting(self) -> State:
+        return Starting(time.monotonic() + self._asked.init_timeout)
+
+    def _step(self, state: State, work: Work | None) -> State:
+        match state:
+            case Starting(deadline):
+                return self._start(deadline)
+            case Running(attempt) if work is not None:
+                return self._run(attempt, work)
+            case Restarting():
+                return self._restart(state)
+            case Failed(attempt, fault):
+                raise self._fail(attempt, fault) from None
+            case Stopping(attempt, fault):
+                raise self._stopped(attempt, fault) from None
+        return state
+
+    def _start(self, deadline: float) -> State:
+        with self._lock:
+            if self._attempt is None:
+                if self._stop is not None:
+                    return Stopping(None, self._stop)
+                self._attempts += 1
+                self._status.update(state="starting", generation=self._attempts, hosts=[])
+                try:
+                    attempt = Attempt(
+                        self._asked,
+                        self._paths,
+                        self._holder,
+                        self._attempts,
+                        self._status,
+                        deadline,
+                    )
+                except LostError as loss:
+                    is_free = isinstance(loss, NodeLostError) and time.monotonic() < deadline
+                    fault = Fault(Cause.NODE_LOST_AT_START if is_free else Cause.DEATH, loss)
+                    return self._after(None, fault, deadline if is_free else None)
+                self._attempt, self._system, self.config = attempt, attempt.system, attempt.config
+                self._shipper.nodes = set(attempt.nodes)
+                self._status.update(state="idle", waiting_for=None)
+            return Running(self._attempt)
+
+    def _run(self, attempt: Attempt, work: Work) -> State:
+        if self._stop is not None:
+            return Stopping(attempt, self._stop)
+        try:
+            outcome = self._take_turn_of(attempt, [work] * len(attempt.nodes), may_interrupt=True)
+        except _Abandoned as run:
+            return self._after(attempt, run.fault)
+        except LostError as loss:
+            return self._after(attempt, Fault(Cause.DEATH, loss))
+        for host in outcome.terminated[:1]:
+            attempt.monitor.ask_to_leave(terminated(host))
+        if outcome.failure is not None:
+            return self._after(attempt, Fault(Cause.PROGRAM_ERROR, outcome.failure.located()))
+        if outcome.left_early and (notice := attempt.monitor.notice) is not None:
+            return self._after(attempt, notice)
+        return Finished(self._results(outcome))
+
+    def _after(self, attempt: Attempt | None, met: Fault, deadline: float | None = None) -> State:
+        """The state that a fault leads to."""
+        if attempt is not self._attempt:  # another thread has seen to it
+            return self._starting()
+        fault = prevailing(met, self._stop, attempt.monitor.notice if attempt else None) or met
+        if fault is not met and met.cause in (Cause.PROGRAM_ERROR, Cause.HANG):
+            log.warning("after %s came %s: %s", fault, type(met.error).__name__, met)
+        if attempt is not None and met.cause in (Cause.DEATH, Cause.FREEZE):
+            attempt.has_losses = True
+        match decide(fault.cause, self._asked.restarts - self._restarts):
+            case Decision.FAIL:
+                return Failed(attempt, fault)
+            case Decision.STOP:
+                return Stopping(attempt, fault)
+            case decision:
+                return Restarting(attempt, fault, decision, deadline)
+
+    def _announce(self, fault: Fault, decision: Decision) -> None:
+        what = "moving to other nodes, which uses no restart"
+        if decision is Decision.RESTART:
+            self._restarts += 1
+            what = f"restart {self._restarts} of {self._asked.restarts}"
+        cause, _, details = str(fault).partition("\n")
+        again = "The new hosts have no variables; the program runs again"
+        log.warning("%s", f"{what}: {cause}. {again}\n{details}".rstrip())
+        self._causes.append(cause)
+        self._status.update(state="restarting", restarts=list(self._causes))
+
+    def _restart(self, state: Restarting) -> State:
+        attempt = state.attempt
+        with self._lock:
+            if attempt is self._attempt:
+                self._announce(state.fault, state.decision)
+            if attempt is self._attempt and attempt is not None:
+                if not attempt.has_losses and state.fault.cause is not Cause.HANG:
+                    attempt.wait_for_saves()
+                attempt.retire()
+                self._attempt = None
+                if attempt.has_losses:
+                    attempt.wait_for_verdict_on_nodes()
+        return self._starting() if state.deadline is None else Starting(state.deadline)
+
+    def _fail(self, attempt: Attempt | None, fault: Fault) -> Exception:
+        with self._lock:
+            is_live = attempt is self._attempt
+            if attempt and is_live and attempt.config.backend == "jax" and not attempt.has_losses:
+                # Peers may be stuck inside XLA, and a process cannot initialize JAX twice.
+                log.warning(
+                    "JAX cannot go on after an error, so the workers and their variables go"
+                )
+                attempt.finish()
+                self._attempt = None
+        if not self._restarts or fault.cause is Cause.PROGRAM_ERROR:
+            return fault.error
+        error, (cause, *details) = copy.copy(fault.error), str(fault).partition("\n")
+        error.args = ("".join([f"{cause}. All {self._restarts} restarts are used up", *details]),)
+        return error
+
+    def _stopped(self, attempt: Attempt | None, fault: Fault) -> Stopped:
+        self._stop = fault
+        if attempt is not None:
+            attempt.wait_for_saves()
+            if attempt.monitor.program_listens or fault is not _SIGTERM:
+                log.warning("stopped before its end (%s). The same command resumes it", fault)
+        return Stopped()
+
+    def _on_sigterm(self) -> None:
+        self._stop = _SIGTERM
+        if not self._connection.is_private:
+            exit_if_head_goes(self._head, self._closed)
+        if self._attempt is None:  # between two attempts there is nothing to save
+            raise KeyboardInterrupt  # Ray's waits would turn a SystemExit into status 1
+
+    def _take_turn_of(
+        self, attempt: Attempt, work: Sequence[Work], may_interrupt: bool
+    ) -> system.Outcome:
+        if (earlier := attempt.monitor.fault) is not None and earlier.cause is Cause.HANG:
+            attempt.monitor.fault = None
+        self._status.update(state="running")
+        try:
+            call = self._begin_turn(work)
+            self._wait_for(call, attempt, may_interrupt)
+            outcome: system.Outcome = self._answer(call)
+        except (KeyboardInterrupt, _Abandoned):
+            attempt.system.abort.remote("the driver has ended the run")
+            attempt.relay.catch_up()
+            raise
+        except UnavailableError:
+            attempt.release_hosts()
+            attempt.relay.catch_up()
+            raise
+        finally:
+            self._status.update(state="idle")
+        sizes = outcome.output_sizes if outcome.failure is None else None
+        attempt.relay.catch_up(sizes)
+        return outcome
+
+    def _wait_for(self, call: Any, attempt: Attempt, may_interrupt: bool) -> None:
+        """Until the run ends, the monitor finds a fault, or the program is deaf to a notice."""
+        monitor, noticed, has_told = attempt.monitor, None, False
+        while True:
+            is_over = ray.wait([call], timeout=_POLL_SECONDS)[0]
+            if monitor.fault is not None:
+                raise _Abandoned(monitor.fault)
+            if is_over:
+                return
+            if self._stop is not None:
+                monitor.ask_to_leave(self._stop)
+            # On a node that is being drained, a deaf program may still reach its next save.
+            if not may_interrupt or monitor.notice is None or monitor.notice.cause is Cause.DRAIN:
+                continue
+            noticed = noticed or time.monotonic()
+            if not monitor.program_listens:
+                if time.monotonic() - noticed > _LISTEN_SECONDS:
+                    raise _Abandoned(monitor.notice)
+            elif monitor.notice is _SIGTERM and not has_told:
+                has_told = True
+                log.warning("SIGTERM: should_stop() is now true. A second one does not wait")
