@@ -28,6 +28,9 @@ spec:
               env:
                 - name: RAY_JOB_STOP_WAIT_TIME_S  # time for a last save; the default is 3
                   value: "120"
+                # Kubernetes signals `ray start`, which drains the node and by default kills it
+                # after 30 s, whatever the pod's grace period is.
+                - &drain {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "120"}
               resources:
                 requests: {cpu: "4", memory: 16Gi}
                 limits: {cpu: "4", memory: 16Gi}
@@ -47,6 +50,7 @@ spec:
             containers:
               - name: ray-worker
                 image: *image
+                env: [*drain]
                 resources:
                   requests: {cpu: "100", memory: 200Gi, google.com/tpu: "4"}
                   limits: {cpu: "100", memory: 200Gi, google.com/tpu: "4"}

@@ -28,3 +28,14 @@ def test_the_manifest_asks_for_the_slice_that_its_launch_file_needs():
         "cloud.google.com/gke-tpu-accelerator": f"tpu-{wanted.version}-podslice",
         "cloud.google.com/gke-tpu-topology": wanted.shape,
     }
+
+
+def test_every_pod_drains_for_most_of_its_grace_period():
+    cluster = YAML(typ="safe").load(ROOT / "configs" / "kuberay_tpu.yaml")["spec"]["rayClusterSpec"]
+    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+        pod = group["template"]["spec"]
+        env = {each["name"]: each["value"] for each in pod["containers"][0]["env"]}
+        drain = int(env["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
+        assert (
+            pod["terminationGracePeriodSeconds"] / 2 < drain < pod["terminationGracePeriodSeconds"]
+        )
