@@ -20,6 +20,7 @@ from cluster.runtime import work
 from cluster.runtime.host_config import HostConfig
 from cluster.runtime.in_process import ThreadGang
 from cluster.runtime.paths import Paths
+from cluster.runtime.restorer import Missing
 from cluster.runtime.save_task import SaveReport
 from cluster.runtime.worker import Worker
 
@@ -114,10 +115,17 @@ class Job:
         report: SaveReport = self._everywhere(partial(work.save, target))[0]
         return report
 
-    def restore(self, path: str | os.PathLike[str], sharding: ShardingRules = None) -> None:
+    def restore(
+        self,
+        path: str | os.PathLike[str],
+        sharding: ShardingRules = None,
+        *,
+        missing: Missing = "error",
+    ) -> None:
         """Make a named variable of every tensor there. No variable changes if this fails."""
         source = (self._paths().for_reading(path),)
-        self._everywhere(partial(work.call, Worker.restore, source, {"sharding": sharding}))
+        options = {"sharding": sharding, "missing": missing}
+        self._everywhere(partial(work.call, Worker.restore, source, options))
 
     def close(self) -> None:
         """Wait for saves under way, then free everything. A repeat does nothing."""

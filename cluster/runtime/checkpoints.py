@@ -22,7 +22,7 @@ from cluster.runtime.disks import Disks
 from cluster.runtime.loading import MOST_RACES, OVERTAKEN, outrun
 from cluster.runtime.outages import Outage, is_transient
 from cluster.runtime.paths import is_url
-from cluster.runtime.restorer import MismatchError, Restorer
+from cluster.runtime.restorer import MismatchError, Missing, Restorer
 from cluster.runtime.run import MAIN, CurrentRun
 from cluster.runtime.saver import SaveHandle
 from cluster.runtime.snapshot import Snapshot
@@ -71,7 +71,7 @@ class Checkpoints:
         state = self._device.variables if state is None else state
         return saver.start(prefix, Snapshot.of(state, self._device, self._jax), step)
 
-    def restore(self, like: Any = None) -> tuple[int, Any]:
+    def restore(self, like: Any = None, *, missing: Missing = "error") -> tuple[int, Any]:
         """The latest sound step and its state; `(0, like)` if nothing was ever saved here."""
         run, directory = self._current.get(), self.directory
         run.saver.wait()
@@ -84,31 +84,33 @@ class Checkpoints:
 
         while True:
             try:
-                return self._resume(like)
+                return self._resume(like, missing)
             except Error as error:  # every host gets the same one
                 if not (is_url(directory) and is_transient(error)):
                     raise
                 run.channels[MAIN].on_first_host(_RESTORE, partial(pause, error))
 
-    def _resume(self, like: Any) -> tuple[int, Any]:
+    def _resume(self, like: Any, missing: Missing) -> tuple[int, Any]:
         past = self._history()
         for _ in range(MOST_RACES):
             if not past.prefixes:
                 self._check_first_start(past)
                 return 0, like
-            outcome = self._restore_newest(past, like)
+            outcome = self._restore_newest(past, like, missing)
             if not isinstance(outcome, History):
                 return outcome
             past = outcome
         raise outrun(self.directory)
 
-    def _restore_newest(self, past: History, like: Any) -> tuple[int, Any] | History:
+    def _restore_newest(
+        self, past: History, like: Any, missing: Missing
+    ) -> tuple[int, Any] | History:
         """Or else the new history, if another job's save has overtaken this one."""
         run, damage = self._current.get(), []
         for prefix in past.prefixes:
             step = step_of(prefix)
             try:
-                state = self._restore(prefix, like)
+                state = self._restore(prefix, like, missing)
             except MismatchError:
                 raise
             except OVERTAKEN as error:  # every host gets the same one
@@ -156,10 +158,16 @@ class Checkpoints:
         self._say(logging.WARNING, *past.warnings)
         self._say(logging.INFO, f"{directory} has no checkpoint yet, so this is step 0")
 
-    def _restore(self, prefix: str, like: Any) -> Any:
+    def _restore(self, prefix: str, like: Any, missing: Missing) -> Any:
         run = self._current.get()
         restorer = Restorer(
-            self._device, run.channels[MAIN], self._disks, prefix, self._jax, exact=True
+            self._device,
+            run.channels[MAIN],
+            self._disks,
+            prefix,
+            self._jax,
+            exact=True,
+            missing=missing,
         )
         if like is not None:
             return restorer.like(like)

@@ -112,7 +112,7 @@ class Snapshot:
 
     @cached_property
     def _checksums(self) -> dict[str, int]:
-        blocks = ((name, *self.tensors[name].blocks.values()) for name in self.replicated)
+        blocks = ((n, each) for n in self.replicated for each in self.tensors[n].blocks.values())
         return {**self.plain, **{name: fingerprint(array) for name, array in blocks}}
 
     def manifest(self) -> dict[str, Any]:

@@ -117,11 +117,12 @@ class Worker(HostCollectives):
     @no_full_collections()
     def save(self, prefix: str | os.PathLike[str], state: Any = None) -> SaveReport:
         """Save `state`, or the named variables, and wait until it is durable. Collective."""
+        target = self._paths.for_saving(prefix)
         if self.index == 0:
             self._paths.announce(prefix)
         state = self._device.variables if state is None else state
         snapshot = Snapshot.of(state, self._device, self._jax)
-        return self._current.get().saver.start(self._paths.for_writing(prefix), snapshot).result()
+        return self._current.get().saver.start(target, snapshot).result()
 
     def restore(
         self,

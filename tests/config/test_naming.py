@@ -48,6 +48,8 @@ def test_an_unnamed_job_reads_what_was_shipped_and_saves_nothing_relative(in_ray
         assert job.get("w").tolist() == [1]
         with pytest.raises(errors.InvalidArgumentError, match="no `name`"):
             job.save("base")
+        with pytest.raises(errors.InvalidArgumentError, match="no `name`"):
+            job.run(lambda worker: worker.save("base"))
     with start({"name": "job"}, in_process=True) as job:
         job.restore("base")
         assert job.get("w").tolist() == [0]

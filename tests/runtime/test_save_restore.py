@@ -144,7 +144,8 @@ def test_a_program_resumes_from_its_latest_checkpoint(thread_job, tmp_path):
         return done, w.value.numpy().tolist()
 
     keys = {"checkpoints": {"directory": str(tmp_path / "run")}}
-    assert thread_job(hosts=2, **keys).run(program, 2) == [(0, [2] * 4)] * 2
+    with thread_job(hosts=2, **keys) as first:
+        assert first.run(program, 2) == [(0, [2] * 4)] * 2
     assert thread_job(hosts=3, **keys).run(program, 11) == [(2, [11] * 4)] * 3
     with pytest.raises(errors.InvalidArgumentError, match=r"'w' is float64\[4\] in .*ckpt-11"):
         thread_job(**keys).run(program, 12, size=5)
@@ -172,9 +173,9 @@ def test_no_checkpoint_lands_in_rays_copy_of_the_code(folder, path, expected):
 def test_like_tensors_share_their_orders_and_keep_their_values(thread_job, tmp_path, monkeypatch):
     ordered, write_bundles = [], Saver.write_bundles
 
-    def watched(self, orders):
+    def watched(self, orders, with_nans):
         ordered.extend(name for blocks in orders.values() for name, _ in blocks)
-        return write_bundles(self, orders)
+        return write_bundles(self, orders, with_nans)
 
     monkeypatch.setattr(Saver, "write_bundles", watched)
     job, arrays = thread_job(hosts=2, devices_per_host=2), {}
