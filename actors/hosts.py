@@ -14,9 +14,9 @@ from ray.exceptions import (
     RayTaskError,
 )
 
+from cluster.comm.failure import LostError, locate
 from cluster.core import wording
 from cluster.core.errors import DeadlineExceededError
-from cluster.runtime.failure import LostError, locate
 
 DEATHS = (RayActorError, OutOfMemoryError)
 # These wait for disks or peers, so they are kept apart from the calls that must answer at once.

@@ -10,14 +10,14 @@ from ray.exceptions import GetTimeoutError, RayTaskError
 
 from actors import output
 from actors.hosts import DEATHS
+from cluster.comm.failure import LostError
 from cluster.core.errors import DeadlineExceededError
-from cluster.runtime.failure import LostError
 
 if TYPE_CHECKING:
-    from cluster.checkpoint.lease import Holder
-    from cluster.checkpoint.run_directory import DirectorySpec
+    from cluster.checkpoint.directory.lease import Holder
+    from cluster.checkpoint.directory.run_directory import DirectorySpec
     from cluster.layout.hosts import Hosts
-    from cluster.runtime.keeper import KeeperLink
+    from cluster.runtime.file_server import FileServerLink
     from cluster.runtime.save_task import SaveTask
     from cluster.runtime.transport import HostGroup
 
@@ -33,11 +33,11 @@ class Settings:
     directory: DirectorySpec | None
     holder: Holder
     memory: str
-    keeper: KeeperLink | None
+    keeper: FileServerLink | None
     office: str
 
     def build(self, group: HostGroup) -> SaveTask:
-        from cluster.checkpoint.run_directory import RunDirectory
+        from cluster.checkpoint.directory.run_directory import RunDirectory
         from cluster.runtime.save_task import SaveTask
 
         spec = self.directory

@@ -14,9 +14,9 @@ from ray.exceptions import RayTaskError
 
 from actors import output, signals
 from actors.hosts import DEATHS, RayHosts, as_finished, death
+from cluster.comm.failure import Failure, LostError, still_busy
 from cluster.core.collector import freeze_imports, no_full_collections
 from cluster.core.errors import Error, InvalidArgumentError, UnavailableError
-from cluster.runtime.failure import Failure, LostError, still_busy
 from cluster.runtime.system import System
 
 if TYPE_CHECKING:

@@ -11,8 +11,8 @@ from actors import save_task
 from actors.hosts import HostCalls, death
 from actors.packing import Sealed, pack
 from actors.streams import Streams
-from cluster.runtime.failure import LostError
-from cluster.runtime.keeper import KeeperLink
+from cluster.comm.failure import LostError
+from cluster.runtime.file_server import FileServerLink
 from cluster.runtime.save_task import SaveReport, SaveRequest
 from cluster.runtime.transport import Message
 
@@ -36,7 +36,7 @@ class DriversNode:
     """Where saves are committed."""
 
     system: Any
-    keeper: KeeperLink | None
+    keeper: FileServerLink | None
 
 
 class RayTransport(HostCalls):

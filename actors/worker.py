@@ -26,8 +26,8 @@ from cluster.core.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
     from actors.transport import Addresses, DriversNode
+    from cluster.comm.failure import Failure
     from cluster.eager.threads import Threads
-    from cluster.runtime.failure import Failure
     from cluster.runtime.hangs import Pulse
     from cluster.runtime.host import Host
     from cluster.runtime.host_config import HostConfig

@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from cluster.backends.jax_programs import Program
+from cluster.comm.communicator import Communicator
 from cluster.core.errors import FailedPreconditionError
-from cluster.spmd.communicator import Communicator
 
 _OPS_BETWEEN_CHECKS = 256
 

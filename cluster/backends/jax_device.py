@@ -10,6 +10,7 @@ import numpy as np
 from cluster.backends.jax_agreement import Agreement
 from cluster.backends.jax_programs import Program, compile_op
 from cluster.backends.jax_shards import JaxShards, Placement, require_even
+from cluster.comm.communicator import Communicator
 from cluster.core.dtypes import STRING, Opaque, Shape, name_of
 from cluster.core.errors import InvalidArgumentError
 from cluster.eager import Op, Tensor
@@ -21,7 +22,6 @@ from cluster.eager.table import keywords_of
 from cluster.layout import Mesh
 from cluster.layout.hosts import Hosts
 from cluster.spmd.collectives import Collectives
-from cluster.spmd.communicator import Communicator
 from cluster.spmd.device import MeshDevice
 from cluster.spmd.shards import Shards
 from cluster.spmd.site import Site

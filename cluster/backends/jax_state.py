@@ -12,7 +12,7 @@ from jax.extend.core.primitives import convert_element_type_p
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 
 from cluster.backends.jax_layouts import layout_of
-from cluster.backends.jax_lockstep import Lockstep
+from cluster.comm.jax_lockstep import Lockstep
 from cluster.core import boxes, nests
 from cluster.core.dtypes import Array, Shape
 from cluster.core.errors import InvalidArgumentError

@@ -6,15 +6,13 @@ import os
 import re
 from contextlib import closing
 
-from cluster.checkpoint.buckets import ReplacedError
-from cluster.checkpoint.bundle import BundleReader
-from cluster.checkpoint.foreign import describe_foreign, is_torch_file
-from cluster.checkpoint.legacy import LegacyReader
-from cluster.checkpoint.paths import PathLike, as_path, index_file, prefix_of
+from cluster.checkpoint.directory.state_file import STATE_FILE, StateFile, read_state
+from cluster.checkpoint.formats.bundle.names import index_file, prefix_of
+from cluster.checkpoint.formats.bundle.reader import BundleReader
+from cluster.checkpoint.formats.foreign import describe_foreign, is_torch_file
+from cluster.checkpoint.formats.safetensors.reader import INDEX_SUFFIX, SUFFIX, SafetensorsReader
+from cluster.checkpoint.formats.tf_v1 import V1Reader
 from cluster.checkpoint.reader import Reader
-from cluster.checkpoint.safetensors_format import INDEX_SUFFIX, SUFFIX, SafetensorsReader
-from cluster.checkpoint.state import STATE_FILE, State, read_state
-from cluster.checkpoint.storage import URL, storage_for
 from cluster.core.errors import (
     DataLossError,
     FailedPreconditionError,
@@ -23,6 +21,9 @@ from cluster.core.errors import (
     UnavailableError,
     UnimplementedError,
 )
+from cluster.storage.buckets import ReplacedError
+from cluster.storage.files import URL, storage_for
+from cluster.storage.paths import PathLike, as_path
 
 log = logging.getLogger("podslice")
 MAX_RACES = 10
@@ -59,12 +60,12 @@ def _open_files(path: str) -> Reader | None:
         if path.endswith((SUFFIX, INDEX_SUFFIX)):
             return SafetensorsReader(path)
         try:
-            return LegacyReader(path, [path])
+            return V1Reader(path, [path])
         except DataLossError:
             _refuse_foreign(path)
             raise
     files = _match_v1_shards(path)
-    return LegacyReader(path, files) if files else None
+    return V1Reader(path, files) if files else None
 
 
 def _file_is_newer(path: str) -> bool:
@@ -139,7 +140,7 @@ def _open_directory(directory: str) -> Reader:
     return SafetensorsReader(os.path.join(directory, _choose_safetensors(directory, names)))
 
 
-def _open_latest(directory: str, state: State) -> Reader:
+def _open_latest(directory: str, state: StateFile) -> Reader:
     """Retention removes a checkpoint only after the state file has named a newer one."""
     for _ in range(MAX_RACES):
         try:

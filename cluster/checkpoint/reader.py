@@ -2,6 +2,7 @@
 
 import difflib
 import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
@@ -11,7 +12,9 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from cluster.checkpoint.data_in import (
+from cluster.checkpoint.formats.bundle.slices import describe, fits
+from cluster.checkpoint.pieces.cursors import Cursor, side_by_side
+from cluster.checkpoint.pieces.data_in import (
     Extent,
     Location,
     Wanted,
@@ -21,15 +24,13 @@ from cluster.checkpoint.data_in import (
     read_all,
     with_name,
 )
-from cluster.checkpoint.indexing import window_of
-from cluster.checkpoint.memory import check_fits
-from cluster.checkpoint.slices import describe, fits
-from cluster.checkpoint.streams import Cursor, side_by_side
-from cluster.checkpoint.threads import run_all
-from cluster.checkpoint.tiling import Tiling, split
+from cluster.checkpoint.pieces.indexing import window_of
+from cluster.checkpoint.pieces.threads import run_all
+from cluster.checkpoint.pieces.tiling import Tiling, split
 from cluster.core import boxes, errors
 from cluster.core.boxes import Box
 from cluster.core.dtypes import STRING, Array, DType, Opaque, Shape, name_of
+from cluster.core.memory import check_fits
 
 _Plan: TypeAlias = dict[tuple[str, int], tuple[Location, Wanted]]
 _MAX_NAMES_TO_SUGGEST_FROM = 2000
@@ -250,3 +251,13 @@ def _decode(load: Callable[[], Array], wanted: Wanted) -> None:
     with naming(wanted.name):
         values = load()
     wanted.deliver(wanted.box, values.reshape(boxes.shape_of(wanted.box)))
+
+
+STREAM_BYTES = 8 << 20  # of one tensor that is in memory at a time
+
+
+def bytes_of(info: TensorInfo) -> int | None:
+    """None for strings and variants, whose size does not follow from their shape."""
+    if isinstance(info.dtype, Opaque) or info.dtype == STRING:
+        return None
+    return math.prod(info.shape) * info.dtype.itemsize

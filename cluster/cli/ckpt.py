@@ -11,8 +11,8 @@ from cluster.cli.reporting import FAILED, printable, progress_bar, reporting_err
 from cluster.core import errors
 
 if TYPE_CHECKING:
-    from cluster.checkpoint.converting import Conversion
     from cluster.checkpoint.reader import Reader, TensorInfo
+    from cluster.checkpoint.tools.converting import Conversion
 
 # Paths are plain text, since a Path would turn s3://bucket into s3:/bucket.
 _PATH_HELP = "A prefix, file, directory or URL. A directory means its latest checkpoint."
@@ -32,10 +32,11 @@ ckpt = typer.Typer(
 def ls(path: Checkpoint, json: Json = False) -> None:
     """List a checkpoint's tensors, and a directory's other checkpoints. Reads no tensor data."""
     from cluster import checkpoint
-    from cluster.checkpoint.listing import FAULTS, bytes_of, checkpoints_in, list_tensors
-    from cluster.checkpoint.paths import as_path
-    from cluster.checkpoint.state import read_state
-    from cluster.checkpoint.storage import storage_for
+    from cluster.checkpoint.directory.state_file import read_state
+    from cluster.checkpoint.reader import bytes_of
+    from cluster.checkpoint.tools.listing import FAULTS, checkpoints_in, list_tensors
+    from cluster.storage.files import storage_for
+    from cluster.storage.paths import as_path
 
     path = as_path(path)
     beside = checkpoints_in(path) if storage_for(path).is_directory(path) else []
@@ -65,8 +66,8 @@ def ls(path: Checkpoint, json: Json = False) -> None:
 @reporting_errors
 def verify(path: Checkpoint, json: Json = False) -> None:
     """Read all of a checkpoint, and list every damaged tensor and file."""
-    from cluster.checkpoint import verifying
-    from cluster.checkpoint.rereading import read_live
+    from cluster.checkpoint.tools import verifying
+    from cluster.checkpoint.tools.rereading import read_live
 
     def check(reader: "Reader") -> tuple[str, str | None, verifying.Verdict]:
         with progress_bar("verifying") as progress:
@@ -96,8 +97,8 @@ def diff(
     json: Json = False,
 ) -> None:
     """Compare two checkpoints bit for bit."""
-    from cluster.checkpoint.comparing import Comparison, compare
-    from cluster.checkpoint.rereading import read_live
+    from cluster.checkpoint.tools.comparing import Comparison, compare
+    from cluster.checkpoint.tools.rereading import read_live
 
     def check(first: "Reader", second: "Reader") -> tuple["Reader", "Reader", Comparison]:
         with progress_bar("comparing") as progress:
@@ -149,7 +150,7 @@ def convert(
     json: Json = False,
 ) -> None:
     """Copy a checkpoint into a bundle or a safetensors file."""
-    from cluster.checkpoint.rereading import read_live
+    from cluster.checkpoint.tools.rereading import read_live
 
     plan = read_live(
         [source], lambda reader: _convert(reader, target, skip_unsupported), lambda _: False
@@ -165,7 +166,7 @@ def convert(
 
 
 def _convert(source: "Reader", target: str, skip_unsupported: bool) -> "Conversion":
-    from cluster.checkpoint.converting import plan_conversion
+    from cluster.checkpoint.tools.converting import plan_conversion
 
     plan = plan_conversion(source, target)
     if plan.unsupported:

@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from cluster.checkpoint.local_disk import explained
-from cluster.checkpoint.paths import as_path
-from cluster.checkpoint.storage import replace_file
 from cluster.core import errors
 from cluster.core.dtypes import STRING, Array, as_array, name_of
 from cluster.core.wording import some
 from cluster.graph.codec import decode
 from cluster.graph.model import Graph
+from cluster.storage.files import replace_file
+from cluster.storage.paths import as_path
+from cluster.storage.posix import explained
 
 _UNREADABLE = (ValueError, EOFError, zipfile.BadZipFile, zlib.error, TokenError, SyntaxError)
 

@@ -10,8 +10,8 @@ from typing import ParamSpec
 
 import typer
 
+from cluster.comm.failure import LostError, TerminatedError, host_of
 from cluster.core.errors import Error, InvalidArgumentError
-from cluster.runtime.failure import LostError, TerminatedError, host_of
 
 FAILED = 1
 WRONG_CALL = 2

@@ -7,8 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from google.protobuf.message import DecodeError, EncodeError, Message
 
-from cluster.checkpoint.paths import PathLike, as_path, index_file
-from cluster.checkpoint.storage import read_file, replace_file, storage_for
+from cluster.checkpoint.formats.bundle.names import index_file
 from cluster.core import errors
 from cluster.core.protos.graph_pb2 import GraphDef
 from cluster.core.protos.saved_model_pb2 import MetaGraphDef, SavedModel
@@ -16,6 +15,8 @@ from cluster.graph import folders, meta, text
 from cluster.graph.codec import copy_of, decode
 from cluster.graph.model import Graph
 from cluster.graph.verify import verify
+from cluster.storage.files import read_file, replace_file, storage_for
+from cluster.storage.paths import PathLike, as_path
 
 M = TypeVar("M", bound=Message)
 MAX_BYTES = (1 << 31) - 1  # protobuf's own limit

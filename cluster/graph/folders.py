@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from cluster.checkpoint.local_disk import explained
-from cluster.checkpoint.paths import index_file, prefix_of
-from cluster.checkpoint.storage import URL, replace_file, storage_for, temporary, write_new_file
+from cluster.checkpoint.formats.bundle.names import index_file, prefix_of
 from cluster.core import errors
 from cluster.core.protos.saved_model_pb2 import SaverDef
 from cluster.core.wording import some
 from cluster.graph.model import Graph
+from cluster.storage.files import URL, replace_file, storage_for, temporary, write_new_file
+from cluster.storage.posix import explained
 
 MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 VARIABLES = "variables/variables"

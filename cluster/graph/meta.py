@@ -9,11 +9,11 @@ from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from cluster.checkpoint.storage import URL
 from cluster.core.errors import DataLossError, InvalidArgumentError
 from cluster.core.protos.graph_pb2 import GraphDef
 from cluster.core.protos.saved_model_pb2 import AssetFileDef, MetaGraphDef, TensorInfo
 from cluster.graph.codec import copy_of
+from cluster.storage.files import URL
 
 _INIT_SIGNATURE = "__saved_model_init_op"
 OP_SIGNATURES = (_INIT_SIGNATURE, "__saved_model_train_op")

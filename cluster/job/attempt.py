@@ -17,10 +17,11 @@ from ray.util.scheduling_strategies import (
     PlacementGroupSchedulingStrategy,
 )
 
-from actors import keeper, save_task, system, transport, worker
+from actors import file_server, save_task, system, transport, worker
 from actors.hosts import DEATHS, RayHosts, as_finished, death
 from cluster.backends.jax_system import Hardware
-from cluster.checkpoint.lease import Holder
+from cluster.checkpoint.directory.lease import Holder
+from cluster.comm.failure import LostError
 from cluster.config import JobConfig
 from cluster.core import wording
 from cluster.core.errors import DeadlineExceededError, Error, InvalidArgumentError, UnavailableError
@@ -31,8 +32,7 @@ from cluster.job.monitor import Member, Monitor
 from cluster.job.output import Relay
 from cluster.job.placement import Reservation, reserve
 from cluster.job.status import Status
-from cluster.runtime.failure import LostError
-from cluster.runtime.fence import Office
+from cluster.runtime.fence import CommitFence
 from cluster.runtime.host_config import HostConfig
 from cluster.runtime.paths import Paths
 
@@ -43,7 +43,7 @@ _SETTLE_SECONDS = 5.0
 _PEERS_SECONDS = 2.0  # for the other hosts to fail in the same way
 _Worker: Any = ray.remote(concurrency_groups=worker.GROUPS)(worker.WorkerActor)  # type: ignore[call-overload]
 _System: Any = ray.remote(concurrency_groups=system.GROUPS)(system.SystemActor)  # type: ignore[call-overload]
-_Keeper: Any = ray.remote(keeper.KeeperActor)
+_FileServer: Any = ray.remote(file_server.FileServerActor)
 
 
 def logs_folder(node: Mapping[str, Any] | None = None) -> Path:
@@ -100,7 +100,7 @@ class Attempt:
         self.system  # noqa: B018  (`podslice status` asks it)
 
     def _start(self, config: JobConfig, paths: Paths) -> None:
-        office = Office(str(logs_folder() / f"{self._stem}.office"), config.hang_timeout)
+        office = CommitFence(str(logs_folder() / f"{self._stem}.office"), config.hang_timeout)
         self._cleanup.callback(office.end)
         reserved = reserve(config, self._deadline, self._tell_of_lack)
         self._cleanup.callback(reserved.release)
@@ -118,8 +118,8 @@ class Attempt:
         self.system  # noqa: B018
         lender = link = None
         if set(self.nodes) != {self._driver_node}:
-            lender = self._own(_start_keeper(config, self._driver_node))
-            link = keeper.RayKeeper(lender, config.hang_timeout)
+            lender = self._own(_start_file_server(config, self._driver_node))
+            link = file_server.RayFileServer(lender, config.hang_timeout)
         pids = self._wait("the process", [actor.pid.remote() for actor in workers])
         self.relay = Relay(workers, stems, self.nodes)
         self._cleanup.callback(self.relay.close)
@@ -140,7 +140,7 @@ class Attempt:
         ]
         threads = self._wait("the context", joining)
         if lender is not None:
-            _wait_for_keeper(lender, self._timeout, self._deadline)
+            _wait_for_file_server(lender, self._timeout, self._deadline)
         memory = str(logs_folder() / f"{self._name}.podslice-contact")
         saves = save_task.Settings(
             own.hosts,
@@ -315,11 +315,11 @@ def _runtime_env(config: JobConfig) -> dict[str, Any]:
     return runtime_env
 
 
-def _start_keeper(config: JobConfig, node: str) -> Any:
+def _start_file_server(config: JobConfig, node: str) -> Any:
     """It holds nothing that outlasts a save, so Ray may replace it whenever it dies."""
-    return _Keeper.options(
+    return _FileServer.options(
         num_cpus=0,
-        max_concurrency=keeper.THREADS,
+        max_concurrency=file_server.THREADS,
         max_restarts=-1,
         enable_task_events=False,  # a record of each chunk would crowd out all others
         runtime_env=_runtime_env(config),
@@ -327,16 +327,16 @@ def _start_keeper(config: JobConfig, node: str) -> Any:
     ).remote()
 
 
-def _wait_for_keeper(actor: Any, timeout: float, deadline: float) -> None:
+def _wait_for_file_server(actor: Any, timeout: float, deadline: float) -> None:
     try:
         ray.get(actor.ready.remote(), timeout=max(deadline - time.monotonic(), 0.01))
     except GetTimeoutError:
         raise DeadlineExceededError(
-            f"the job did not start within init_timeout ({timeout:g} s): {keeper.WHO} is not up. "
-            "If runtime_env has much to install, allow longer."
+            f"the job did not start within init_timeout ({timeout:g} s): {file_server.WHO} is not "
+            "up. If runtime_env has much to install, allow longer."
         ) from None
     except RayError as error:
-        raise UnavailableError(f"{keeper.WHO} could not start: {error}") from None
+        raise UnavailableError(f"{file_server.WHO} could not start: {error}") from None
 
 
 def _start_worker(reserved: Reservation, host: int, name: str, output_stem: str) -> Any:

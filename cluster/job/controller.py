@@ -17,7 +17,8 @@ from typing import Any, TypeAlias
 import ray
 
 from actors import system
-from cluster.checkpoint.lease import Holder
+from cluster.checkpoint.directory.lease import Holder
+from cluster.comm.failure import LostError
 from cluster.config import JobConfig
 from cluster.core.errors import UnavailableError
 from cluster.job.attempt import Attempt, NodeLostError, logs_folder
@@ -28,7 +29,6 @@ from cluster.job.ray_gang import RayGang
 from cluster.job.shipping import Shipper
 from cluster.job.signals import Stopped, exit_if_head_goes, on_sigterm
 from cluster.job.status import Status
-from cluster.runtime.failure import LostError
 from cluster.runtime.paths import Paths
 from cluster.runtime.work import Work
 

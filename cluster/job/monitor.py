@@ -13,12 +13,12 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from actors import system
 from actors.hosts import as_finished
+from cluster.comm.failure import LostError, TerminatedError
 from cluster.config import JobConfig
 from cluster.core.errors import UnavailableError
 from cluster.job import local_ray
 from cluster.job.failure_policy import Cause, Fault, prevailing
 from cluster.runtime import activity
-from cluster.runtime.failure import LostError, TerminatedError
 from cluster.runtime.hangs import Clock, HangDetector, Pulse, hang_error
 
 log = logging.getLogger("podslice")

@@ -7,10 +7,10 @@ import ray
 from ray.exceptions import RayActorError, RayTaskError
 
 from actors import system, worker
+from cluster.comm.failure import LostError
 from cluster.config import JobConfig
 from cluster.core.errors import FailedPreconditionError, UnavailableError
 from cluster.job.shipping import Shipper, put_work
-from cluster.runtime.failure import LostError
 from cluster.runtime.work import Work
 
 

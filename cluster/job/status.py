@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from cluster.runtime.fence import Office, is_held
+from cluster.runtime.fence import CommitFence, is_held
 
 _SUFFIX = ".podslice-status"
 _ANSWER_SECONDS = 10.0
@@ -17,7 +17,7 @@ _ANSWER_SECONDS = 10.0
 class Status:
     def __init__(self, folder: Path, job_id: str, name: str) -> None:
         self.file = str(folder / f"{job_id}{_SUFFIX}")
-        self._alive = Office(f"{self.file}.alive", 0)
+        self._alive = CommitFence(f"{self.file}.alive", 0)
         self._lock = threading.Lock()
         self._fields: dict[str, Any] = {
             "name": name,

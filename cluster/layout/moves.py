@@ -9,12 +9,12 @@ from itertools import product
 from operator import itemgetter
 from typing import Self, TypeAlias
 
+from cluster.comm.routes import FAN
 from cluster.core import boxes
 from cluster.core.boxes import Box
 from cluster.core.dtypes import Shape
 from cluster.layout.hosts import Hosts
 from cluster.layout.layout import Block, Layout
-from cluster.layout.routes import FAN
 
 Ranges: TypeAlias = tuple[tuple[int, int], ...]  # one dimension's (start, stop), for each part
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypeAlias
 
+from cluster.comm.routes import FAN
 from cluster.layout.hosts import Hosts
 from cluster.layout.layout import Block, Layout
-from cluster.layout.routes import FAN
 
 # A block of the partial result, and the coordinates on the reduced axes of the device that made it.
 Term: TypeAlias = tuple[Block, tuple[int, ...]]

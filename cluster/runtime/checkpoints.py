@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from cluster.checkpoint.directory import History, has_checkpoints, name_of, step_of
+from cluster.checkpoint.directory.steps import History, has_checkpoints, name_of, step_of
 from cluster.core import wording
 from cluster.core.errors import (
     DataLossError,

@@ -12,16 +12,16 @@ from typing import Any, NamedTuple, TypeVar
 
 from cluster import checkpoint
 from cluster.checkpoint import Reader
-from cluster.checkpoint.bundle import BundleReader, Entries
-from cluster.checkpoint.replay import Reads, remembering
-from cluster.checkpoint.state import STATE_FILE
-from cluster.checkpoint.storage import size_of_file, storage_for
+from cluster.checkpoint.directory.state_file import STATE_FILE
+from cluster.checkpoint.formats.bundle.reader import BundleReader, Entries
+from cluster.checkpoint.pieces.replay import Reads, remembering
 from cluster.core import wording
 from cluster.core.errors import Error, FailedPreconditionError, NotFoundError
 from cluster.runtime import probes
-from cluster.runtime.keeper import KeeperLink
+from cluster.runtime.file_server import FileServerLink
 from cluster.runtime.paths import is_url
-from cluster.runtime.relay import Relay
+from cluster.runtime.remote_disk import RemoteDisk
+from cluster.storage.files import size_of_file, storage_for
 
 log = logging.getLogger("podslice")
 T = TypeVar("T")
@@ -55,9 +55,9 @@ class Found(NamedTuple):
 class Disks:
     """`keeper` is None if every host is on the driver's node. `directory` is the launch file's."""
 
-    def __init__(self, keeper: KeeperLink | None, hosts: int, directory: str | None) -> None:
+    def __init__(self, keeper: FileServerLink | None, hosts: int, directory: str | None) -> None:
         self._keeper, self._directory = keeper, directory
-        self._relay = None if keeper is None else Relay(keeper, hosts)
+        self._relay = None if keeper is None else RemoteDisk(keeper, hosts)
         self._warned: set[str] = set()
 
     def close(self) -> None:

@@ -30,7 +30,7 @@ def is_held(path: str) -> bool:
         return False
 
 
-class Office:
+class CommitFence:
     """The driver's side."""
 
     def __init__(self, path: str, timeout: float) -> None:
@@ -56,7 +56,7 @@ class Office:
 
 
 @contextmanager
-def in_office(path: str | None) -> Iterator[None]:
+def committing_under(path: str | None) -> Iterator[None]:
     """The save task's side. A job that runs in one process has one attempt, and no `path`."""
     if path is None:
         yield

@@ -13,21 +13,21 @@ import numpy as np
 
 from cluster.backends.jax_system import places_of
 from cluster.backends.virtual import VirtualChips
-from cluster.checkpoint.transaction import Destination
+from cluster.checkpoint.formats.bundle.writer import Destination
+from cluster.comm.channel import Call, Channel
+from cluster.comm.failure import Failure
+from cluster.comm.mailbox import Mailbox, ReleasedError
 from cluster.config.references import load_reference
 from cluster.core.errors import Error, InvalidArgumentError
 from cluster.eager import Context, CustomDevice
 from cluster.eager.site import Site
 from cluster.runtime import probes
 from cluster.runtime.activity import Activity
-from cluster.runtime.channel import Call, Channel
 from cluster.runtime.checkpoints import Checkpoints
 from cluster.runtime.disks import Disks
-from cluster.runtime.failure import Failure
 from cluster.runtime.hangs import Pulse, Wait
 from cluster.runtime.host_config import HostConfig
 from cluster.runtime.interrupt import Interrupted, interrupt, stack_of
-from cluster.runtime.mailbox import Mailbox, ReleasedError
 from cluster.runtime.paths import Paths
 from cluster.runtime.run import MAIN, SAVES, CurrentRun, Run
 from cluster.runtime.save_task import Orders, Written

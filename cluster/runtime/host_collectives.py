@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from cluster.comm.communicator import Communicator
 from cluster.core import dtypes
 from cluster.core.dtypes import Array
 from cluster.core.errors import InvalidArgumentError
@@ -16,7 +17,6 @@ from cluster.layout.moves import even_ranges
 from cluster.layout.teams import Term
 from cluster.runtime.run import MAIN, CurrentRun
 from cluster.spmd.collectives import COMBINERS, Collectives
-from cluster.spmd.communicator import Communicator
 
 T = TypeVar("T")
 _AXIS = "hosts"

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from cluster.backends.jax_system import Hardware
-from cluster.checkpoint.owner import Owner
-from cluster.checkpoint.retention import Retention
-from cluster.checkpoint.run_directory import DirectorySpec
+from cluster.checkpoint.directory.owner import Owner
+from cluster.checkpoint.directory.retention import Retention
+from cluster.checkpoint.directory.run_directory import DirectorySpec
 from cluster.eager.threads import Threads
 from cluster.layout import Mesh
 from cluster.layout.hosts import Hosts

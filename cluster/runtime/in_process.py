@@ -10,17 +10,17 @@ from contextlib import closing
 from typing import Any, TypeAlias
 
 from cluster.backends import jax_system
-from cluster.checkpoint.lease import Holder
-from cluster.checkpoint.run_directory import RunDirectory
+from cluster.checkpoint.directory.lease import Holder
+from cluster.checkpoint.directory.run_directory import RunDirectory
+from cluster.comm.failure import Failure, still_busy
 from cluster.config import JobConfig
 from cluster.core import wording
 from cluster.core.errors import DeadlineExceededError
 from cluster.runtime.activity import Activity
-from cluster.runtime.failure import Failure, still_busy
+from cluster.runtime.file_server import FileServerLink
 from cluster.runtime.hangs import Clock, HangDetector, hang_error
 from cluster.runtime.host import Host
 from cluster.runtime.host_config import HostConfig
-from cluster.runtime.keeper import KeeperLink
 from cluster.runtime.paths import Paths
 from cluster.runtime.save_task import SaveReport, SaveRequest, SaveTask
 from cluster.runtime.system import System
@@ -33,7 +33,7 @@ _Outcomes: TypeAlias = queue.SimpleQueue[tuple[int, tuple[Failure | None, Any]]]
 class ThreadGang:
     """A lone host runs on the caller's thread, where a debugger can follow it."""
 
-    keeper: KeeperLink | None = None  # threads see the same disks
+    keeper: FileServerLink | None = None  # threads see the same disks
     shares_memory = True
 
     def __init__(self, config: JobConfig, paths: Paths) -> None:

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from cluster.checkpoint import Reader
-from cluster.checkpoint.bundle import BundleReader, Entries
-from cluster.checkpoint.excerpts import excerpts
+from cluster.checkpoint.formats.bundle.excerpts import excerpts
+from cluster.checkpoint.formats.bundle.reader import BundleReader, Entries
+from cluster.comm.channel import Channel
 from cluster.core import boxes
 from cluster.core.boxes import Box
 from cluster.core.dtypes import Array, as_dtype
@@ -22,7 +23,6 @@ from cluster.core.errors import (
     UnavailableError,
 )
 from cluster.layout import Block, Layout, Mesh
-from cluster.runtime.channel import Channel
 from cluster.runtime.disks import Disks, Found
 from cluster.runtime.passing import Passing
 from cluster.runtime.restore_plan import Duties, Kind, Plan

@@ -4,9 +4,9 @@ import logging
 import threading
 import time
 
+from cluster.comm.failure import LostError
+from cluster.comm.mailbox import ReleasedError
 from cluster.core.errors import DeadlineExceededError, Error, UnavailableError
-from cluster.runtime.failure import LostError
-from cluster.runtime.mailbox import ReleasedError
 
 log = logging.getLogger("podslice")
 FIRST_PAUSE_SECONDS = 1.0

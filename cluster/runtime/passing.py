@@ -13,6 +13,8 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from cluster.checkpoint import Reader
+from cluster.comm.channel import Channel
+from cluster.comm.router import Router
 from cluster.core import boxes
 from cluster.core.boxes import Box
 from cluster.core.dtypes import Array, Shape
@@ -20,10 +22,8 @@ from cluster.core.errors import Error
 from cluster.layout import Block, Layout
 from cluster.layout.hosts import Hosts
 from cluster.layout.moves import cuts_of
-from cluster.runtime.channel import Channel
 from cluster.runtime.restore_plan import holders_of
 from cluster.spmd import Shards
-from cluster.spmd.router import Router
 
 BATCH_BYTES = 16 << 20
 _CHUNKS_PER_BATCH = 4

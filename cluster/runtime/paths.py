@@ -6,9 +6,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from cluster.checkpoint.storage import URL
 from cluster.config.naming import needs_name
 from cluster.core.errors import InvalidArgumentError
+from cluster.storage.files import URL
 
 log = logging.getLogger("podslice")
 

@@ -10,10 +10,10 @@ import secrets
 from collections.abc import Sequence
 from contextlib import closing, suppress
 
-from cluster.checkpoint.paths import index_file, prefix_of
-from cluster.checkpoint.safetensors_format import INDEX_SUFFIX, SUFFIX
-from cluster.checkpoint.storage import read_range, storage_for
+from cluster.checkpoint.formats.bundle.names import index_file, prefix_of
+from cluster.checkpoint.formats.safetensors.reader import INDEX_SUFFIX, SUFFIX
 from cluster.core.errors import Error
+from cluster.storage.files import read_range, storage_for
 
 _NAME = re.compile(r"\.podslice-probe-[0-9a-f]{32}")
 _SAMPLE_BYTES = 64 << 10

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cluster.checkpoint import Reader
-from cluster.checkpoint.excerpts import Needs
+from cluster.checkpoint.formats.bundle.excerpts import Needs
 from cluster.core import boxes
 from cluster.core.boxes import Box
 from cluster.core.dtypes import Shape

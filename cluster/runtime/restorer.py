@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, get_args
 import numpy as np
 
 from cluster.checkpoint import Reader
-from cluster.core import dtypes, nests, plain_leaves, wording
+from cluster.checkpoint.leaves import plain_values
+from cluster.checkpoint.leaves.matching import Match
+from cluster.comm.channel import Channel
+from cluster.core import dtypes, nests, wording
 from cluster.core.collector import no_full_collections
 from cluster.core.dtypes import STRING, DType, Shape
 from cluster.core.errors import InvalidArgumentError, NotFoundError
-from cluster.core.matching import Match
 from cluster.eager import Tensor
 from cluster.layout import Layout, choose
-from cluster.runtime.channel import Channel
 from cluster.runtime.disks import Disks
 from cluster.runtime.loading import ChooseLayouts, Loader
 from cluster.runtime.snapshot import Naming
@@ -121,10 +122,10 @@ class Restorer:
         if want is not None and want.dtype != shards.dtype:
             assert isinstance(want.dtype, np.dtype)
             [scalar] = shards.blocks.values()
-            if (cast := plain_leaves.cast_exactly(scalar, want.dtype)) is not None:
+            if (cast := plain_values.cast_exactly(scalar, want.dtype)) is not None:
                 shards = Shards(shards.layout, (), want.dtype, {(): cast})
             elif _is_weak(leaf):
-                return plain_leaves.from_array(scalar, 0)
+                return plain_values.from_array(scalar, 0)
             else:
                 raise InvalidArgumentError(
                     f"it was saved as the {scalar.dtype} {scalar}, which {want.dtype} cannot "
@@ -137,8 +138,8 @@ class Restorer:
         [array] = shards.blocks.values()
         if isinstance(leaf, Tensor):
             return leaf.context.adopt(array, leaf.device)
-        if leaf is None or plain_leaves.is_plain(leaf):
-            return plain_leaves.from_array(array, leaf)
+        if leaf is None or plain_values.is_plain(leaf):
+            return plain_values.from_array(array, leaf)
         return array
 
     def _variable_layouts(
@@ -188,7 +189,7 @@ class Restorer:
 
     def _want(self, name: str, leaf: Any) -> _Want | None:
         """None for a leaf that leaves its dtype to the checkpoint."""
-        if plain_leaves.is_untyped(leaf):
+        if plain_values.is_untyped(leaf):
             return None
         if self._jax and self._jax.owns(leaf):
             with Naming("restore", name):
@@ -224,7 +225,7 @@ class Restorer:
     def _check_untyped(self, reader: Reader, name: str, leaf: Any) -> None:
         info = reader.info(name)
         was_sharded = leaf is None and len(reader.pieces(name)) > 1
-        if was_sharded or not plain_leaves.fits(leaf, info.shape, info.dtype):
+        if was_sharded or not plain_values.fits(leaf, info.shape, info.dtype):
             here = "has no sharding" if was_sharded else f"is a {type(leaf).__name__}"
             raise InvalidArgumentError(
                 f"{name!r} is {dtypes.name_of(info.dtype)}{list(info.shape)} in {reader.path}, but "
@@ -256,7 +257,7 @@ def _may_cast(shape: Shape, dtype: DType, want: _Want, is_weak: bool) -> bool:
         return False
     if not (isinstance(dtype, np.dtype) and isinstance(want.dtype, np.dtype)):
         return False
-    return is_weak or plain_leaves.may_be_python_number(shape, dtype)
+    return is_weak or plain_values.may_be_python_number(shape, dtype)
 
 
 def _sharding(leaf: Any) -> Any:

@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from cluster.comm.channel import Channel
 from cluster.core.errors import FailedPreconditionError
-from cluster.runtime.channel import Channel
 from cluster.runtime.saver import Saver
 
 MAIN, SAVES = "main", "saves"

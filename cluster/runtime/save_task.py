@@ -12,20 +12,21 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from cluster.checkpoint import transaction
-from cluster.checkpoint.plan import TensorSpec, device_prefix, saving_spec
-from cluster.checkpoint.run_directory import RunDirectory
-from cluster.checkpoint.transaction import Destination
+from cluster.checkpoint.commit import transaction
+from cluster.checkpoint.directory.run_directory import RunDirectory
+from cluster.checkpoint.distributed.save_plan import TensorSpec, saving_spec
+from cluster.checkpoint.dtensor_prefixes import device_prefix
+from cluster.checkpoint.formats.bundle.writer import Destination
 from cluster.core import wording
 from cluster.core.boxes import Box
 from cluster.core.errors import Error
 from cluster.layout.hosts import Hosts
 from cluster.runtime import probes
-from cluster.runtime.fence import in_office
-from cluster.runtime.keeper import KeeperLink
+from cluster.runtime.fence import committing_under
+from cluster.runtime.file_server import FileServerLink
 from cluster.runtime.outages import OutageError, is_transient
 from cluster.runtime.paths import is_url
-from cluster.runtime.relay import MOST_WRITING_HOSTS
+from cluster.runtime.remote_disk import MOST_WRITING_HOSTS
 from cluster.runtime.transport import HostGroup
 
 # A part's files, and its blocks. A name stands for every tensor of its shape, dtype and layout.
@@ -91,7 +92,7 @@ class SaveTask:
         hosts: Hosts,
         timeout: float,
         directory: RunDirectory | None,
-        keeper: KeeperLink | None = None,
+        keeper: FileServerLink | None = None,
         office: str | None = None,  # see cluster.runtime.fence
     ) -> None:
         self._group, self._hosts, self._timeout = group, hosts, timeout
@@ -132,7 +133,7 @@ class SaveTask:
                 named = [(spec.name, box) for spec, box in blocks]
                 orders.setdefault(hosts.host_of(device), {})[parts[device]] = named
             written = self._fan_out(request, orders, os.path.dirname(saving.destinations[0].data))
-            committing.enter_context(in_office(self._office))
+            committing.enter_context(committing_under(self._office))
             if directory is not None:
                 directory.claim()  # a lease can run out during a long upload
             saving.commit()

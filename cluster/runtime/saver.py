@@ -5,8 +5,9 @@ import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from cluster.checkpoint.transaction import Destination
-from cluster.checkpoint.writer import write_parts
+from cluster.checkpoint.formats.bundle.writer import Destination, write_parts
+from cluster.comm.channel import Channel
+from cluster.comm.mailbox import ReleasedError
 from cluster.core.callers import user_line
 from cluster.core.errors import (
     Error,
@@ -15,9 +16,7 @@ from cluster.core.errors import (
     UnavailableError,
 )
 from cluster.layout.hosts import Hosts
-from cluster.runtime.channel import Channel
 from cluster.runtime.hangs import Wait
-from cluster.runtime.mailbox import ReleasedError
 from cluster.runtime.outages import Outage, OutageError
 from cluster.runtime.save_task import Orders, SaveReport, SaveRequest
 from cluster.runtime.snapshot import Snapshot, difference

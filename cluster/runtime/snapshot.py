@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from cluster.checkpoint.plan import TensorSpec
-from cluster.checkpoint.writer import Alike
-from cluster.core import dtypes, nests, plain_leaves
+from cluster.checkpoint.distributed.save_plan import TensorSpec
+from cluster.checkpoint.formats.bundle.writer import TensorGroup
+from cluster.checkpoint.leaves import plain_values
+from cluster.core import dtypes, nests
 from cluster.core.boxes import Box
 from cluster.core.errors import InvalidArgumentError, UnimplementedError
 from cluster.eager import Tensor
@@ -71,7 +72,7 @@ class Snapshot:
                         replicated.append(name)
                     continue
                 value = value.numpy() if isinstance(value, Tensor) else value
-                array = plain_leaves.to_array(value)
+                array = plain_values.to_array(value)
             layout = Layout.for_shape(device.mesh, (), array.shape)
             tensors[name] = Shards(layout, array.shape, array.dtype, {(0,) * array.ndim: array})
             plain[name] = fingerprint(array)
@@ -99,7 +100,7 @@ class Snapshot:
         firsts = ((name, self.tensors[name], len(names)) for name, names in self.kinds.items())
         return {TensorSpec(name, t.shape, t.dtype, t.layout): count for name, t, count in firsts}
 
-    def pieces(self, first: str, box: Box) -> Alike:
+    def pieces(self, first: str, box: Box) -> TensorGroup:
         """That block of every tensor of one kind."""
         names, shards = self.kinds[first], self.tensors[first]
         if 0 in shards.shape:  # recorded whole, whatever its layout
@@ -108,7 +109,7 @@ class Snapshot:
             steps = shards.layout.local_shape(shards.shape)
             block = tuple(start // step for (start, _), step in zip(box, steps, strict=True))
             arrays = [self.tensors[name].blocks[block] for name in names]
-        return Alike(names, shards.shape, box, arrays)
+        return TensorGroup(names, shards.shape, box, arrays)
 
     @cached_property
     def _checksums(self) -> dict[str, int]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
-    from cluster.runtime.keeper import KeeperLink
+    from cluster.runtime.file_server import FileServerLink
     from cluster.runtime.save_task import SaveReport, SaveRequest
 
 
@@ -40,7 +40,7 @@ class Transport(HostGroup, Protocol):
     """Every host of a job, as one of them sees the others."""
 
     @property
-    def keeper(self) -> "KeeperLink | None":
+    def keeper(self) -> "FileServerLink | None":
         """None if every host is on the driver's node."""
         ...
 

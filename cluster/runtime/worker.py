@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from cluster.comm.channel import END
 from cluster.core import dtypes
 from cluster.core.collector import no_full_collections
 from cluster.core.dtypes import Shape
@@ -12,7 +13,6 @@ from cluster.core.topology import Topology
 from cluster.eager import Tensor
 from cluster.layout import Layout, Sharding
 from cluster.layout.choose import ShardingRules
-from cluster.runtime.channel import END
 from cluster.runtime.checkpoints import Checkpoints
 from cluster.runtime.disks import Disks
 from cluster.runtime.host_collectives import HostCollectives

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from cluster.comm.communicator import Communicator
+from cluster.comm.router import Chunk, Combine, Router
 from cluster.core import boxes, dtypes
 from cluster.core.boxes import Box
 from cluster.core.dtypes import Array, Shape
@@ -14,8 +16,6 @@ from cluster.layout import Block, Layout, Sharding
 from cluster.layout.hosts import Hosts
 from cluster.layout.moves import Cuts, Move, cuts_of, even_ranges, plan_moves
 from cluster.layout.teams import Team, Teams, Term, plan_teams
-from cluster.spmd.communicator import Communicator
-from cluster.spmd.router import Chunk, Combine, Router
 from cluster.spmd.shards import Shards
 
 COMBINERS: dict[str, np.ufunc] = {

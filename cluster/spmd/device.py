@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from cluster.comm.communicator import Communicator
 from cluster.core import boxes, dtypes
 from cluster.core.boxes import Box
 from cluster.core.callers import user_line
@@ -19,7 +20,6 @@ from cluster.eager.call import Runner
 from cluster.layout import Block, Layout, Mesh, Sharding
 from cluster.layout.hosts import Hosts
 from cluster.spmd.collectives import Collectives
-from cluster.spmd.communicator import Communicator
 from cluster.spmd.plans import Plans
 from cluster.spmd.replica_check import ReplicaCheck
 from cluster.spmd.rules import RULES

@@ -20,12 +20,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from cluster.comm.communicator import Communicator
 from cluster.core import dtypes
 from cluster.core.callers import user_line
 from cluster.core.dtypes import Array, Shape
 from cluster.core.errors import InvalidArgumentError
 from cluster.eager import Tensor
-from cluster.spmd.communicator import Communicator
 from cluster.spmd.shards import fingerprint
 
 CURE = (

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cluster.checkpoint.checksum import crc32c
+from cluster.checkpoint.pieces.checksum import crc32c
 from cluster.core import dtypes
 from cluster.core.boxes import Box
 from cluster.core.dtypes import Array, Shape

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from cluster.checkpoint import data_in, data_out
-from cluster.checkpoint.writer import Piece
+from cluster.checkpoint.formats.bundle.writer import Piece
+from cluster.checkpoint.pieces import data_in, data_out
 from cluster.core import boxes
 
 

@@ -10,9 +10,8 @@ import numpy as np
 import pytest
 
 from cluster import checkpoint, errors
-from cluster.checkpoint import threads
-from cluster.checkpoint.transaction import Destination
-from cluster.checkpoint.writer import write_parts
+from cluster.checkpoint.formats.bundle.writer import Destination, write_parts
+from cluster.checkpoint.pieces import threads
 
 ROW = np.arange(6.0)
 

@@ -16,9 +16,11 @@ import numpy as np
 import pytest
 
 from cluster import checkpoint, errors
-from cluster.checkpoint import debris, directory, local_disk, transaction
-from cluster.checkpoint.retention import Retention
-from cluster.checkpoint.writer import Piece, write_parts
+from cluster.checkpoint.commit import debris, transaction
+from cluster.checkpoint.directory import steps
+from cluster.checkpoint.directory.retention import Retention
+from cluster.checkpoint.formats.bundle.writer import Piece, write_parts
+from cluster.storage import posix
 
 CALLS = ("open", "mkdir", "pwritev", "fsync", "replace", "link", "unlink", "rmdir")
 KEEP_ONE = Retention(keep=1)
@@ -34,7 +36,7 @@ def save(folder, step, value):
     with transaction.begin(f"{folder}/ckpt-{step}", ["a", "b"]) as saving:
         write_halves(saving, value)
         saving.commit()
-    directory.record(str(folder), step, KEEP_ONE)
+    steps.record(str(folder), step, KEEP_ONE)
 
 
 def value_at(path):
@@ -44,10 +46,10 @@ def value_at(path):
 
 
 def strays(folder):
-    """Whatever is not the state file, the ledger, or a file that an index names."""
+    """Whatever is not the state file, the manifest, or a file that an index names."""
     names = set(os.listdir(folder)) - {"checkpoint", "podslice.json"}
     for index in Path(folder).glob("*.index"):
-        count = debris.live_count(local_disk.LocalDisk(), str(index.with_suffix("")))
+        count = debris.live_count(posix.LocalDisk(), str(index.with_suffix("")))
         names -= {index.name, *(f"{index.stem}.data-{i:05}-of-{count:05}" for i in range(count))}
     return names
 
@@ -139,7 +141,7 @@ def test_a_power_cut_after_any_call_leaves_old_or_new(tmp_path, monkeypatch, qui
             (left / name).write_bytes(content)
         assert {value_at(index) for index in left.glob("*.index")} <= {10, 20}
         latest = value_at(left)
-        assert value_at(directory.history(str(left)).prefixes[0]) == latest
+        assert value_at(steps.history(str(left)).prefixes[0]) == latest
         assert latest == 20 or outcome not in after_return
         seen.add(latest)
     assert seen == {10, 20}
@@ -202,7 +204,7 @@ def test_a_kill_at_every_step_leaves_old_or_new_also_for_tensorflow(
                 theirs = tf.train.load_checkpoint(str(index.with_suffix(""))).get_tensor("w")
                 assert theirs.tolist() == [value_at(index)] * 4
             latest = tf.train.latest_checkpoint(str(folder))
-            assert latest == directory.history(str(folder)).prefixes[0]
+            assert latest == steps.history(str(folder)).prefixes[0]
             seen.append(value_at(latest))
             littered += bool(strays(folder))
             save(folder, 2, 30)  # the dead writer does not block it
@@ -318,13 +320,13 @@ def test_another_machines_debris_needs_age_as_well_as_a_free_lock(tmp_path, monk
 def test_a_stuck_writer_is_waited_for_only_so_long_and_a_dead_one_not_at_all(tmp_path, monkeypatch):
     script = """
         import os, sys
-        from cluster.checkpoint.local_disk import LocalDisk
+        from cluster.storage.posix import LocalDisk
         with LocalDisk().lock(sys.argv[1]):
             if not os.fork():  # a data loader, which outlives its parent
                 print(flush=True)
             sys.stdin.read()
     """
-    monkeypatch.setattr(local_disk, "LOCK_SECONDS", 0.05)
+    monkeypatch.setattr(posix, "LOCK_SECONDS", 0.05)
     save(tmp_path, 1, 10)
     command = [sys.executable, "-c", textwrap.dedent(script), tmp_path / "ckpt-1"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:

@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 from cluster import checkpoint, errors
-from cluster.checkpoint import direct, linux
-from cluster.checkpoint.local_disk import LocalDisk
-from cluster.checkpoint.threads import run_all
+from cluster.checkpoint.pieces.threads import run_all
+from cluster.storage import direct, linux
+from cluster.storage.posix import LocalDisk
 
 PAGE = direct.PAGE
 

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from cluster import checkpoint, errors
-from cluster.checkpoint import foreign
-from cluster.checkpoint.foreign import describe_foreign
-from cluster.checkpoint.local_disk import LocalDisk
+from cluster.checkpoint.formats import foreign
+from cluster.checkpoint.formats.foreign import describe_foreign
 from cluster.cli.app import app
+from cluster.storage.posix import LocalDisk
 
 
 def zipped(name):

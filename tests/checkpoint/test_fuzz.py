@@ -16,13 +16,14 @@ import numpy as np
 import pytest
 
 from cluster import Layout, Mesh, checkpoint, errors
-from cluster.checkpoint import slices, table, varint
-from cluster.checkpoint.bundle import encode_index
-from cluster.checkpoint.checksum import crc32c, mask
-from cluster.checkpoint.comparing import compare
-from cluster.checkpoint.converting import plan_conversion
-from cluster.checkpoint.state import read_state
-from cluster.checkpoint.verifying import verify
+from cluster.checkpoint.directory.state_file import read_state
+from cluster.checkpoint.formats.bundle import slices, table
+from cluster.checkpoint.formats.bundle.reader import encode_index
+from cluster.checkpoint.pieces import varint
+from cluster.checkpoint.pieces.checksum import crc32c, mask
+from cluster.checkpoint.tools.comparing import compare
+from cluster.checkpoint.tools.converting import plan_conversion
+from cluster.checkpoint.tools.verifying import verify
 from cluster.core.protos.saved_tensor_slice_pb2 import RawSavedTensorSlices, SavedTensorSlices
 from cluster.core.protos.tensor_bundle_pb2 import BundleEntryProto, BundleHeaderProto
 

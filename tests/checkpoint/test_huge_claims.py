@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from cluster import checkpoint, errors
-from cluster.checkpoint import table, varint
-from cluster.checkpoint.bundle import encode_index
-from cluster.checkpoint.entries import head, place
-from cluster.checkpoint.verifying import verify
+from cluster.checkpoint.formats.bundle import table
+from cluster.checkpoint.formats.bundle.entries import head, place
+from cluster.checkpoint.formats.bundle.reader import encode_index
+from cluster.checkpoint.pieces import varint
+from cluster.checkpoint.tools.verifying import verify
 from cluster.core.dtypes import STRING, to_code
 
 HUGE = 1 << 42

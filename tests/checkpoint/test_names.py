@@ -10,10 +10,10 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from cluster import checkpoint, errors, start
-from cluster.checkpoint import saving
-from cluster.checkpoint.converting import plan_conversion
-from cluster.checkpoint.paths import as_path
+from cluster.checkpoint import writing
+from cluster.checkpoint.tools.converting import plan_conversion
 from cluster.runtime.paths import Paths
+from cluster.storage.paths import as_path
 
 OLD, NEW = {"w": np.zeros(2, np.float32)}, {"w": np.ones(2, np.float32)}
 
@@ -29,7 +29,7 @@ def bundle_named(path, tensors):
 
 
 def test_a_safetensors_name_gets_safetensors(tmp_path, monkeypatch, assert_same):
-    monkeypatch.setattr(saving, "STREAM_BYTES", 16)
+    monkeypatch.setattr(writing, "STREAM_BYTES", 16)
     file, grid = tmp_path / "model.safetensors", np.arange(24).reshape(4, 6)
     save_file(OLD, file)
     bundle_named(file, OLD)

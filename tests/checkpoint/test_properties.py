@@ -7,10 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cluster import checkpoint, errors
-from cluster.checkpoint import table
-from cluster.checkpoint.checksum import combine, crc32c
-from cluster.checkpoint.plan import TensorSpec, device_prefix, saving_spec
-from cluster.checkpoint.tiling import find_overlap, split
+from cluster.checkpoint.distributed.save_plan import TensorSpec, saving_spec
+from cluster.checkpoint.dtensor_prefixes import device_prefix
+from cluster.checkpoint.formats.bundle import table
+from cluster.checkpoint.pieces.checksum import combine, crc32c
+from cluster.checkpoint.pieces.tiling import find_overlap, split
 from cluster.core import boxes
 from cluster.layout import Layout, Mesh
 

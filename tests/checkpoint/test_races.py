@@ -7,8 +7,9 @@ import pytest
 from typer.testing import CliRunner
 
 from cluster import checkpoint, errors
-from cluster.checkpoint import bundle, opening
-from cluster.checkpoint.state import write_state
+from cluster.checkpoint import opening
+from cluster.checkpoint.directory.state_file import write_state
+from cluster.checkpoint.formats.bundle import reader
 from cluster.cli.app import app
 
 
@@ -58,7 +59,7 @@ def test_open_gives_up_in_the_end(race):
 )
 def test_the_command_starts_again_on_the_new_latest(race, command, key):
     checkpoint.write("other", {"w": np.int32(2)})
-    race(bundle.BundleReader, "keys", 1)
+    race(reader.BundleReader, "keys", 1)
     result = CliRunner().invoke(app, ["ckpt", *command.split(), "--json"])
     assert result.exit_code == 0, result.output
     assert json.loads(result.stdout)[key].endswith("run/ckpt-2")
@@ -68,6 +69,6 @@ def test_the_command_starts_again_on_the_new_latest(race, command, key):
     ("path", "words"), [("run/ckpt-1", "there is no checkpoint"), ("run", "removed or replaced")]
 )
 def test_a_removed_checkpoint_is_not_called_damaged(race, path, words):
-    race(bundle.BundleReader, "keys", 1000)
+    race(reader.BundleReader, "keys", 1000)
     result = CliRunner().invoke(app, ["ckpt", "verify", path])
     assert (result.exit_code, words in result.output, "damaged" in result.output) == (1, 1, 0)

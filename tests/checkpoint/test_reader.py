@@ -9,13 +9,14 @@ from hypothesis.extra import numpy as arrays
 from safetensors.numpy import save_file
 
 from cluster import checkpoint, errors
-from cluster.checkpoint import local_disk, slices
-from cluster.checkpoint.bundle import encode_index
-from cluster.checkpoint.checksum import crc32c, mask
-from cluster.checkpoint.slices import encode_shape
-from cluster.checkpoint.transaction import begin
-from cluster.checkpoint.writer import write_parts
+from cluster.checkpoint.commit.transaction import begin
+from cluster.checkpoint.formats.bundle import slices
+from cluster.checkpoint.formats.bundle.reader import encode_index
+from cluster.checkpoint.formats.bundle.slices import encode_shape
+from cluster.checkpoint.formats.bundle.writer import write_parts
+from cluster.checkpoint.pieces.checksum import crc32c, mask
 from cluster.core.protos.tensor_bundle_pb2 import BundleEntryProto
+from cluster.storage import posix
 
 CUBE = np.arange(7 * 9 * 5, dtype=np.int32).reshape(7, 9, 5)
 CUTS = [
@@ -51,13 +52,13 @@ def test_bad_index(cube, index):
 
 
 def test_requests_share_one_read_of_each_piece(cube, monkeypatch):
-    counts, read_into = [], local_disk.DiskSource.read_into
+    counts, read_into = [], posix.DiskSource.read_into
 
     def counted(source, offset, buffer):
         counts.append(len(buffer))
         read_into(source, offset, buffer)
 
-    monkeypatch.setattr(local_disk.DiskSource, "read_into", counted)
+    monkeypatch.setattr(posix.DiskSource, "read_into", counted)
     strided, whole = np.zeros_like(CUBE), np.zeros_like(CUBE)
     columns = [("cube", ((0, 7), (0, 9), (i, i + 1)), strided[..., i : i + 1]) for i in range(5)]
     cube.read_into([*columns, ("cube", ((0, 7), (0, 9), (0, 5)), whole)])

@@ -6,11 +6,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from cluster import checkpoint, errors
-from cluster.checkpoint import local_disk
-from cluster.checkpoint.tiling import split
-from cluster.checkpoint.transaction import begin
-from cluster.checkpoint.writer import write_parts
+from cluster.checkpoint.commit.transaction import begin
+from cluster.checkpoint.formats.bundle.writer import write_parts
+from cluster.checkpoint.pieces.tiling import split
 from cluster.core import boxes
+from cluster.storage import posix
 
 
 def saved(folder, pieces):
@@ -43,14 +43,14 @@ def test_any_tiling_streams_in_order_and_each_byte_is_read_once(
     array = np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
     reader = saved(tmp_path, pieces_of("w", array, *cuts))
     streams = {box: reader.stream("w", box, chunk_bytes) for box in cuts}
-    sizes, read_into = [], local_disk.DiskSource.read_into
+    sizes, read_into = [], posix.DiskSource.read_into
 
     def counting(source, offset, buffer):
         sizes.append(len(buffer))
         read_into(source, offset, buffer)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(local_disk.DiskSource, "read_into", counting)
+        patch.setattr(posix.DiskSource, "read_into", counting)
         for box, stream in [
             *streams.items(),
             (boxes.whole(shape), reader.chunks("w", chunk_bytes)),

@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 from cluster import checkpoint, errors
-from cluster.checkpoint.paths import data_file, index_file
-from cluster.checkpoint.state import State, read_state, write_state
-from cluster.checkpoint.transaction import Destination
-from cluster.checkpoint.writer import write_parts
+from cluster.checkpoint.directory.state_file import StateFile, read_state, write_state
+from cluster.checkpoint.formats.bundle.names import data_file, index_file
+from cluster.checkpoint.formats.bundle.writer import Destination, write_parts
 
 NUMBERS = ["f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "c8", "c16"]
 WORDS = np.array([[b"", b"a\0"], [b"\xff" * 200, "é".encode()]], object)
@@ -135,7 +134,7 @@ def test_state_file(tf, tmp_path):
     name = 'è "1"'
     checkpoint.write(tmp_path / name, {})
     write_state(tmp_path, str(tmp_path / name), ["old", name])
-    assert read_state(tmp_path) == State(name, ("old", name))
+    assert read_state(tmp_path) == StateFile(name, ("old", name))
     assert tf.train.latest_checkpoint(str(tmp_path)) == str(tmp_path / name)
     manager = tf.train.CheckpointManager(tf.train.Checkpoint(), str(tmp_path / "tf"), 2)
     manager.save()

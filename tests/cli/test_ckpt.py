@@ -12,10 +12,10 @@ from safetensors.numpy import load_file, save_file
 from typer.testing import CliRunner
 
 from cluster import checkpoint
-from cluster.checkpoint.safetensors_format import DTYPES
-from cluster.checkpoint.state import write_state
-from cluster.checkpoint.transaction import begin
-from cluster.checkpoint.writer import Piece, write_parts
+from cluster.checkpoint.commit.transaction import begin
+from cluster.checkpoint.directory.state_file import write_state
+from cluster.checkpoint.formats.bundle.writer import Piece, write_parts
+from cluster.checkpoint.formats.safetensors.reader import DTYPES
 from cluster.cli.app import app
 from cluster.core import boxes
 from cluster.core.dtypes import as_dtype
@@ -273,7 +273,7 @@ def test_a_large_tensor_takes_little_memory_and_no_heavy_import(run_python, tmp_
     save_cut("a", columns, w=np.broadcast_to(row, shape))
     result = run_python(r"""
         import re, sys
-        import cluster.checkpoint.converting
+        import cluster.checkpoint.tools.converting
         from cluster.cli.app import app
 
         def peak():

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from cluster import checkpoint, errors, start
-from cluster.checkpoint.state import read_state, write_state
+from cluster.checkpoint.directory.state_file import read_state, write_state
 from cluster.job import local_ray
 
 ROOT = Path.cwd()

@@ -124,7 +124,7 @@ def test_should_stop_turns_true_everywhere_at_once_and_waits_are_seen(thread_job
 
 def test_a_replaced_attempt_cannot_commit(thread_job, tmp_path):
     job = thread_job(hosts=2)
-    office = fence.Office(str(tmp_path / "office"), 5)
+    office = fence.CommitFence(str(tmp_path / "office"), 5)
     job._gang._saves._office = office.path
     job.put("w", np.ones(4), ("x",))
     job.save(tmp_path / "run" / "ckpt")
@@ -137,9 +137,9 @@ def test_a_replaced_attempt_cannot_commit(thread_job, tmp_path):
 
 
 def test_the_driver_waits_out_a_commit_that_has_begun(tmp_path):
-    office = fence.Office(str(tmp_path / "office"), 5)
+    office = fence.CommitFence(str(tmp_path / "office"), 5)
     ending = threading.Thread(target=office.end)
-    with fence.in_office(office.path):
+    with fence.committing_under(office.path):
         ending.start()
         ending.join(0.3)
         assert ending.is_alive()

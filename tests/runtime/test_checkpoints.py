@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from cluster import checkpoint, errors
-from cluster.checkpoint import directory
-from cluster.checkpoint.state import read_state
+from cluster.checkpoint.directory import steps
+from cluster.checkpoint.directory.state_file import read_state
 from cluster.runtime import saver
 
 
@@ -180,9 +180,9 @@ def test_retention(job_at, folder, keys, saved, left):
     job.run(save, *saved)
     assert steps_in(folder) == left
     assert {name.split(".")[0] for name in os.listdir(folder)} == {
-        *("checkpoint", "podslice", *map(directory.name_of, left))
+        *("checkpoint", "podslice", *map(steps.name_of, left))
     }
-    assert sorted(map(directory.step_of, read_state(folder).all_prefixes)) == left
+    assert sorted(map(steps.step_of, read_state(folder).all_prefixes)) == left
     assert job.run(resume) == [saved[-1]] * 2
 
 
@@ -193,7 +193,7 @@ def test_nothing_goes_before_the_new_one_is_recorded(job_at, folder, monkeypatch
     job = job_at(keep=1)
     job.run(save, 1)
     with monkeypatch.context() as patch:
-        patch.setattr(directory, "write_state", refuse)
+        patch.setattr(steps, "write_state", refuse)
         with pytest.raises(errors.ResourceExhaustedError):
             job.run(save, 2)
     assert job.run(resume) == [1, 1]
@@ -330,7 +330,7 @@ def test_a_lost_state_file_loses_no_checkpoint(job_at, folder, content):
 def test_a_first_commit_counts_before_its_state_file(job_at, monkeypatch):
     job = job_at()
     assert job.run(resume) == [0, 0]
-    monkeypatch.setattr(directory, "record", lambda *_: None)
+    monkeypatch.setattr(steps, "record", lambda *_: None)
     job.run(save, 7)
     assert job.run(resume) == [7, 7]
 
@@ -351,7 +351,7 @@ def unmount(folder):
     [
         pytest.param(lambda at: flip(last_shard(at, 1)), errors.DataLossError, id="all-damaged"),
         pytest.param(lambda at: remove(at, "ckpt"), errors.DataLossError, id="only-the-state"),
-        pytest.param(lambda at: remove(at, "c"), errors.DataLossError, id="only-the-ledger"),
+        pytest.param(lambda at: remove(at, "c"), errors.DataLossError, id="only-the-manifest"),
         pytest.param(unmount, errors.UnavailableError, id="link-to-nowhere"),
     ],
 )

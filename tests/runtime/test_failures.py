@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from cluster import checkpoint, errors, ops
-from cluster.runtime.failure import host_of
+from cluster.comm.failure import host_of
 
 
 class PickyError(KeyError):

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from cluster import errors, ops
+from cluster.comm.routes import FAN, plan_stages
 from cluster.job.monitor import pulse_period
 from cluster.layout import Layout, Mesh, moves, teams
 from cluster.layout.hosts import Hosts
-from cluster.layout.routes import FAN, plan_stages
 
 HOSTS = 37  # a prime, so the groups are uneven
 RNG = np.random.default_rng(0)

@@ -13,17 +13,17 @@ from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
 from cluster import checkpoint, errors
-from cluster.checkpoint.storage import MOUNTS
-from cluster.runtime import disks, probes, relay
+from cluster.runtime import disks, probes, remote_disk
+from cluster.runtime.file_server import FileServer
 from cluster.runtime.host import Host
 from cluster.runtime.in_process import ThreadGang
-from cluster.runtime.keeper import Keeper
+from cluster.storage.files import MOUNTS
 
 GRID = np.arange(64 * 48, dtype=np.float32).reshape(64, 48)
 MIB = 1 << 20
 
 
-class WatchedKeeper(Keeper):
+class WatchedServer(FileServer):
     """Counts the bytes that pass, and the most that it holds at once."""
 
     def __init__(self):
@@ -53,7 +53,7 @@ class WatchedKeeper(Keeper):
 
 @pytest.fixture
 def keeper(monkeypatch):
-    monkeypatch.setattr(ThreadGang, "keeper", WatchedKeeper())
+    monkeypatch.setattr(ThreadGang, "keeper", WatchedServer())
     return ThreadGang.keeper
 
 
@@ -167,7 +167,7 @@ def test_a_full_disk_at_the_keeper_leaves_what_was_there(keeper, unshared, threa
 
 
 def test_a_straggler_cannot_write_once_its_save_is_over(tmp_path):
-    keeper, begun, late = Keeper(), str(tmp_path / "begun"), str(tmp_path / "late")
+    keeper, begun, late = FileServer(), str(tmp_path / "begun"), str(tmp_path / "late")
     keeper.expect([begun, late])
     keeper.create(begun)
     keeper.expect([])
@@ -177,7 +177,7 @@ def test_a_straggler_cannot_write_once_its_save_is_over(tmp_path):
 
 
 def test_a_file_replaced_between_chunks_is_refused(tmp_path):
-    keeper, file = Keeper(), tmp_path / "file"
+    keeper, file = FileServer(), tmp_path / "file"
     file.write_bytes(b"old")
     _, version = keeper.describe(str(file))
     file.write_bytes(b"newer")
@@ -196,14 +196,14 @@ def test_a_slow_keeper_holds_back_many_writers(keeper, unshared, thread_job, tmp
     finally:
         tracemalloc.stop()
     assert keeper.passed > 192 * MIB
-    assert keeper.most <= relay.BYTES_IN_FLIGHT
-    assert peak < 3 * relay.BYTES_IN_FLIGHT  # of all hosts and the keeper together
+    assert keeper.most <= remote_disk.BYTES_IN_FLIGHT
+    assert peak < 3 * remote_disk.BYTES_IN_FLIGHT  # of all hosts and the keeper together
 
 
 def test_a_slow_keeper_holds_back_many_readers(keeper, tmp_path):
     content = np.random.default_rng(0).bytes(MIB + 1)
     (tmp_path / "file").write_bytes(content)
-    relays, keeper.delay = [relay.Relay(keeper, 64) for _ in range(64)], 0.02
+    relays, keeper.delay = [remote_disk.RemoteDisk(keeper, 64) for _ in range(64)], 0.02
 
     def read(host):
         buffer = bytearray(len(content))
@@ -213,7 +213,7 @@ def test_a_slow_keeper_holds_back_many_readers(keeper, tmp_path):
 
     with ThreadPoolExecutor(128) as pool:
         assert all(pool.map(read, relays * 2))
-    assert keeper.most <= relay.BYTES_IN_FLIGHT
+    assert keeper.most <= remote_disk.BYTES_IN_FLIGHT
 
 
 def test_a_probe_that_a_crash_left_is_cleared_by_the_next(tmp_path):
@@ -227,5 +227,5 @@ def test_a_probe_that_a_crash_left_is_cleared_by_the_next(tmp_path):
 @given(st.lists(st.binary(max_size=20)), st.integers(1, 9))
 def test_chunks_hold_the_same_bytes_and_are_full(buffers, size):
     whole = b"".join(buffers)
-    chunks = [b"".join(views) for views in relay.regrouped(buffers, size)]
+    chunks = [b"".join(views) for views in remote_disk.regrouped(buffers, size)]
     assert chunks == [whole[start : start + size] for start in range(0, len(whole), size)]

@@ -11,21 +11,21 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from cluster import checkpoint, errors
-from cluster.checkpoint import local_disk
 from cluster.runtime import passing
+from cluster.storage import posix
 
 ROWS, COLUMNS = ("x",), (None, "x")
 
 
 @pytest.fixture
 def bytes_read(monkeypatch):
-    sizes, read_into = [], local_disk.DiskSource.read_into
+    sizes, read_into = [], posix.DiskSource.read_into
 
     def counting(source, offset, buffer):
         sizes.append(buffer.nbytes)
         read_into(source, offset, buffer)
 
-    monkeypatch.setattr(local_disk.DiskSource, "read_into", counting)
+    monkeypatch.setattr(posix.DiskSource, "read_into", counting)
     return sizes
 
 

@@ -17,9 +17,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cluster import checkpoint, errors, start
-from cluster.checkpoint import directory, lease, nans
-from cluster.checkpoint.owner import OWNER_FILE, Owner, read_owner, write_owner
-from cluster.checkpoint.retention import Retention
+from cluster.checkpoint.directory import lease
+from cluster.checkpoint.directory.owner import OWNER_FILE, Owner, read_owner, write_owner
+from cluster.checkpoint.directory.retention import Retention
+from cluster.checkpoint.pieces import nans
 from cluster.runtime.disks import Disks
 
 PROGRAM = """
@@ -260,8 +261,8 @@ def test_a_metric_that_turned_nan_does_not_hide_the_weights_doing_so(thread_job,
 def test_checkpoints_that_nobody_looked_into_all_stay_after_a_nan(thread_job, folder):
     with thread_job(checkpoints={"directory": str(folder)}) as job:
         job.run(lambda worker: [save(worker, step, w=0.0) for step in (1, 2)])
-    ledger = json.loads((folder / "podslice.json").read_text())
-    (folder / "podslice.json").write_text(json.dumps({"checkpoints": ledger["checkpoints"]}))
+    manifest = json.loads((folder / "podslice.json").read_text())
+    (folder / "podslice.json").write_text(json.dumps({"checkpoints": manifest["checkpoints"]}))
     thread_job(checkpoints={"directory": str(folder), "keep": 1}).run(save, 3, w=np.nan)
     assert steps_in(folder) == [1, 2, 3]
 
@@ -326,7 +327,7 @@ def overtake(monkeypatch, folder, steps):
 
     def commit(step):
         checkpoint.write(folder / f"ckpt-{step}", {"w": np.full(2, step)})
-        directory.record(str(folder), step, Retention(keep=1), ())
+        steps.record(str(folder), step, Retention(keep=1), ())
 
     def find_and_fall_behind(self, path):
         for found in find(self, path):

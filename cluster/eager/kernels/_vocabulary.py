@@ -64,8 +64,8 @@ def read_vocabulary(
 
 def _read_lines(path: str) -> list[bytes]:
     # Imported here, since few programs need it and every program loads the kernels.
-    from cluster.checkpoint.paths import as_path
-    from cluster.checkpoint.storage import read_file, storage_for
+    from cluster.storage.files import read_file, storage_for
+    from cluster.storage.paths import as_path
 
     path = as_path(path)
     if not storage_for(path).is_file(path):

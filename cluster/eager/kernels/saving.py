@@ -67,8 +67,8 @@ def restore_one(
 
 @kernel("SaveV2", host_only=True)
 def save(xp: Namespace, prefix: Array, names: Array, specs: Array, tensors: list[Any]) -> None:
-    from cluster.checkpoint.transaction import begin
-    from cluster.checkpoint.writer import Piece, write_parts
+    from cluster.checkpoint.commit.transaction import begin
+    from cluster.checkpoint.formats.bundle.writer import Piece, write_parts
 
     count, pieces = len(tensors), []
     wanted = _texts(names, "tensor_names", count), _texts(specs, "shape_and_slices", count)
@@ -86,8 +86,9 @@ def save(xp: Namespace, prefix: Array, names: Array, specs: Array, tensors: list
 @kernel("MergeV2Checkpoints", host_only=True)
 def merge(xp: Namespace, prefixes: Array, destination: Array, *, allow_missing_files: bool) -> None:
     from cluster import checkpoint
-    from cluster.checkpoint.paths import as_path, index_file
-    from cluster.checkpoint.storage import storage_for
+    from cluster.checkpoint.formats.bundle.names import index_file
+    from cluster.storage.files import storage_for
+    from cluster.storage.paths import as_path
 
     parts = [as_path(os.fsdecode(each)) for each in prefixes.flat]
     if allow_missing_files:

@@ -11,11 +11,12 @@ import numpy as np
 from bench.report import table
 from bench.results import duration
 from cluster import checkpoint
-from cluster.checkpoint.bundle import BundleReader
-from cluster.checkpoint.excerpts import excerpts
-from cluster.checkpoint.plan import TensorSpec, device_prefix, saving_spec
-from cluster.checkpoint.transaction import begin
-from cluster.checkpoint.writer import Piece, write_parts
+from cluster.checkpoint.commit.transaction import begin
+from cluster.checkpoint.distributed.save_plan import TensorSpec, saving_spec
+from cluster.checkpoint.dtensor_prefixes import device_prefix
+from cluster.checkpoint.formats.bundle.excerpts import excerpts
+from cluster.checkpoint.formats.bundle.reader import BundleReader
+from cluster.checkpoint.formats.bundle.writer import Piece, write_parts
 from cluster.core import boxes
 from cluster.layout import Layout, Mesh
 from cluster.layout.hosts import Hosts

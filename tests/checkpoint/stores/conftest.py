@@ -19,7 +19,7 @@ import botocore.exceptions
 import botocore.session
 import pytest
 
-from cluster.checkpoint import buckets
+from cluster.storage import buckets
 
 KEY, SECRET = "dummy-key", "dummy-secret"
 

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from cluster import checkpoint, errors
-from cluster.checkpoint import object_transaction
-from cluster.checkpoint.storage import storage_for
-from cluster.checkpoint.transaction import begin
-from cluster.checkpoint.writer import Piece, write_parts
+from cluster.checkpoint.commit import objects
+from cluster.checkpoint.commit.transaction import begin
+from cluster.checkpoint.formats.bundle.writer import Piece, write_parts
+from cluster.storage.files import storage_for
 
 
 def fill(transaction, value):
@@ -39,7 +39,7 @@ def is_one_checkpoint(keys):
 
 def let_pass(monkeypatch, hours):
     clock = SimpleNamespace(time=lambda: time.time() + hours * 3600)
-    monkeypatch.setattr(object_transaction, "time", clock)
+    monkeypatch.setattr(objects, "time", clock)
 
 
 KILLED_AT_EVERY_STEP = """
@@ -47,7 +47,8 @@ KILLED_AT_EVERY_STEP = """
     import numpy as np
     from botocore.loaders import JSONFileLoader
     from cluster import checkpoint, errors
-    from cluster.checkpoint import s3, uploads
+    from cluster.storage import s3
+    from cluster.storage import uploads
 
     # So that each child need not parse the description of S3 again, or send more than it must.
     JSONFileLoader.load_file = staticmethod(functools.cache(JSONFileLoader().load_file))

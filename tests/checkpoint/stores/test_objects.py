@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cluster import checkpoint, errors
-from cluster.checkpoint import buckets, object_store, storage, uploads
-from cluster.checkpoint.directory import history
-from cluster.checkpoint.writer import write_streams
+from cluster.checkpoint.directory.steps import history
+from cluster.checkpoint.writing import write_streams
+from cluster.storage import buckets, files, object_store, uploads
 
 MIB = 1 << 20
 LARGE = np.arange(5 * MIB, dtype=np.int32)  # three parts
@@ -47,9 +47,9 @@ def test_a_small_tensor_is_read_without_its_neighbours(s3, proxy):
 
 def test_expected_reads_share_requests_and_fetch_nothing_more(s3, proxy):
     s3.put("file", LARGE.tobytes())
-    with closing(storage.storage_for(s3.url).open(f"{s3.url}/file")) as source:
-        storage.expect_reads(source, MIB, 6 * MIB)
-        chunks = [storage.read_range(source, at * MIB, MIB) for at in range(1, 7)]
+    with closing(files.storage_for(s3.url).open(f"{s3.url}/file")) as source:
+        files.expect_reads(source, MIB, 6 * MIB)
+        chunks = [files.read_range(source, at * MIB, MIB) for at in range(1, 7)]
     assert b"".join(chunks) == LARGE.tobytes()[MIB : 7 * MIB]
     ranges = [each.headers["Range"] for each in proxy.requests if each.method == "GET"]
     assert ranges == [f"bytes={MIB}-{5 * MIB - 1}", f"bytes={5 * MIB}-{7 * MIB - 1}"]
@@ -67,7 +67,7 @@ def test_keys_are_literal(root):
     for value, name in enumerate([*names, "a*"]):
         checkpoint.write(f"{root}/{name}/{name}", {"w": value})
     assert [read(f"{root}/{name}/{name}") for name in names] == [5, 1, 2, 3, 4]
-    assert storage.storage_for(root).names_in(root) == sorted(names)
+    assert files.storage_for(root).names_in(root) == sorted(names)
 
 
 def test_streams_replace_a_checkpoint(root):
@@ -79,11 +79,11 @@ def test_streams_replace_a_checkpoint(root):
 
 
 def test_an_object_that_is_replaced_is_never_read_as_a_mixture(root):
-    storage.replace_file(f"{root}/file", b"old old")
-    with closing(storage.storage_for(root).open(f"{root}/file")) as source:
-        storage.replace_file(f"{root}/file", b"new new")
+    files.replace_file(f"{root}/file", b"old old")
+    with closing(files.storage_for(root).open(f"{root}/file")) as source:
+        files.replace_file(f"{root}/file", b"new new")
         with pytest.raises(errors.FailedPreconditionError, match="changed"):
-            storage.read_range(source, 4, 3)
+            files.read_range(source, 4, 3)
 
 
 def test_what_others_write_is_seen_at_once(s3, tmp_path):
@@ -120,7 +120,7 @@ def test_a_download_that_breaks_off_is_repeated(s3, proxy):
     s3.put("file", b"content")
     faults = ["cut the answer"]
     proxy.fault = lambda request: faults.pop() if faults and request.method == "GET" else None
-    assert storage.read_file(f"{s3.url}/file", 100) == b"content"
+    assert files.read_file(f"{s3.url}/file", 100) == b"content"
     assert not faults
 
 
@@ -146,7 +146,7 @@ def test_a_failed_upload_is_aborted_and_the_old_checkpoint_stays(
 
 def test_a_file_that_is_given_up_leaves_the_old_one(s3):
     def give_up():
-        with storage.writing(f"{s3.url}/file") as file:
+        with files.writing(f"{s3.url}/file") as file:
             file.write(LARGE.data)
             assert s3.uploads()
             raise KeyboardInterrupt
@@ -159,7 +159,7 @@ def test_a_file_that_is_given_up_leaves_the_old_one(s3):
 
 def test_parts_beyond_the_budget_go_through_a_temporary_file(s3, monkeypatch):
     monkeypatch.setattr(uploads, "BUDGET_BYTES", MIB)
-    storage.replace_file(f"{s3.url}/file", LARGE.tobytes())
+    files.replace_file(f"{s3.url}/file", LARGE.tobytes())
     assert s3.get("file") == LARGE.tobytes()
 
 
@@ -199,7 +199,7 @@ def test_a_store_out_of_reach_is_not_an_absent_checkpoint(s3, monkeypatch, dead_
 
 def test_a_missing_extra_is_named(s3, monkeypatch):
     object_store._connect.cache_clear()
-    monkeypatch.delitem(sys.modules, "cluster.checkpoint.s3", raising=False)
+    monkeypatch.delitem(sys.modules, "cluster.storage.s3", raising=False)
     monkeypatch.setitem(sys.modules, "s3fs", None)
     with pytest.raises(errors.FailedPreconditionError, match=r"pip install 'podslice\[s3\]'"):
         checkpoint.open(s3.url)

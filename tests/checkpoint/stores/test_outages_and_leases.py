@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from cluster import checkpoint, errors
-from cluster.checkpoint import lease
+from cluster.checkpoint.directory import lease
 from cluster.runtime import outages
 
 

@@ -11,8 +11,8 @@ MEASURE = """
     import json, re, sys
     from pathlib import Path
     import numpy as np
-    from cluster.checkpoint.transaction import begin
-    from cluster.checkpoint.writer import Piece, write_parts
+    from cluster.checkpoint.commit.transaction import begin
+    from cluster.checkpoint.formats.bundle.writer import Piece, write_parts
     from cluster.core import boxes
 
     def mib(field):

@@ -1,0 +1,1 @@
+"""Atomic replacement of a checkpoint."""

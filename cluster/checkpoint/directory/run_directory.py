@@ -1,0 +1,93 @@
+"""A checkpoint directory as one job uses it: who may resume there, and who may save."""
+
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+
+from cluster.checkpoint.directory import steps
+from cluster.checkpoint.directory.lease import Holder, lease_on
+from cluster.checkpoint.directory.owner import Owner, read_owner, write_owner
+from cluster.checkpoint.directory.retention import Retention
+from cluster.checkpoint.directory.steps import History
+from cluster.core.errors import FailedPreconditionError
+
+
+class Contact(IntEnum):
+    """The most that a job has had to do with its directory, in any attempt."""
+
+    NONE = 0
+    REACHED = 1
+    SAW_CHECKPOINT = 2
+    SAVED = 3
+
+
+@dataclass(frozen=True, slots=True)
+class DirectorySpec:
+    path: str
+    owner: Owner
+    retention: Retention
+
+
+class RunDirectory:
+    """It lives on the node whose copy counts. `memory` is a local file that outlasts a restart."""
+
+    def __init__(self, spec: DirectorySpec, holder: Holder, memory: str | None = None) -> None:
+        self.path, self._owner, self._retention = spec.path, spec.owner, spec.retention
+        self._lease, self._memory = lease_on(spec.path, holder), memory
+        self._contact = Contact.NONE
+        if memory is not None:
+            with suppress(OSError, ValueError):
+                self._contact = Contact(int(Path(memory).read_bytes()))
+
+    def history(self) -> History:
+        """What this job may resume from."""
+        past = steps.history(self.path)
+        if not past.prefixes and self._contact >= Contact.SAW_CHECKPOINT:
+            raise FailedPreconditionError(
+                f"{self.path} had a checkpoint earlier in this job, and has none now: mount its "
+                "storage again, or bring the directory back. To begin at step 0, start a new job"
+            )
+        if past.prefixes and (stored := read_owner(self.path)):
+            self._owner.check_reader(self.path, stored)
+        if self._contact == Contact.SAVED:  # a restart must not leave the directory to a rival
+            self.claim()
+        self._note(Contact.SAW_CHECKPOINT if past.prefixes else Contact.REACHED)
+        return past
+
+    def was_reached(self) -> bool:
+        """Whether its storage has ever answered this job. If not, a failure is no mere outage."""
+        return self._contact >= Contact.REACHED
+
+    def mark(self, prefix: str, damaged: bool) -> None:
+        steps.mark(self.path, prefix, damaged)
+
+    def claim(self) -> None:
+        """Makes this job the only writer, or raises. It precedes a save and its commit."""
+        if not self._lease.hold():
+            return
+        try:
+            is_in_use = steps.has_checkpoints(self.path)
+            if is_in_use and (stored := read_owner(self.path)):
+                self._owner.check_writer(self.path, stored)
+            write_owner(self.path, self._owner)
+        except BaseException:
+            self._lease.release()
+            raise
+        self._note(Contact.REACHED)
+
+    def record(self, step: int, with_nans: Collection[str]) -> None:
+        """Follows the commit of `step`, whose tensors `with_nans` hold NaNs."""
+        self._note(Contact.SAVED)
+        steps.record(self.path, step, self._retention, with_nans)
+
+    def close(self) -> None:
+        self._lease.release()
+
+    def _note(self, contact: Contact) -> None:
+        if contact > self._contact:
+            self._contact = contact
+            if self._memory is not None:
+                with suppress(OSError):  # a full disk under Ray's logs must not fail a save
+                    Path(self._memory).write_text(str(int(contact)))

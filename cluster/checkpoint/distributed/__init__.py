@@ -1,0 +1,1 @@
+"""Saves and restores by a group of processes."""

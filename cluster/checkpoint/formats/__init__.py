@@ -1,0 +1,1 @@
+"""The file formats. Each reads and writes in a module or folder of its own."""

@@ -1,0 +1,120 @@
+"""TensorFlow's V1 checkpoints: tables that hold the values themselves, as protos."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from cluster.checkpoint.formats.bundle import slices
+from cluster.checkpoint.formats.bundle.table import MAX_SNAPPY_RATIO, MAX_VALUES_BLOCK_BYTES, Table
+from cluster.checkpoint.pieces.data_in import Coded, Location, damaged
+from cluster.checkpoint.pieces.tiling import Tiling
+from cluster.checkpoint.reader import Reader, StoredTensor, TensorInfo
+from cluster.core import boxes
+from cluster.core.boxes import Box
+from cluster.core.dtypes import Array, from_code, name_of
+from cluster.core.errors import UnimplementedError
+from cluster.core.protos.saved_tensor_slice_pb2 import (
+    RawSavedTensorSlices,
+    SavedSliceMeta,
+    SavedTensorSlices,
+)
+
+# The field that holds a dtype's values, and the type of its numbers (None for raw bytes).
+_FIELDS: dict[str, tuple[str, Any]] = {
+    "float32": ("float_val", None),
+    "float64": ("double_val", None),
+    "complex64": ("scomplex_val", None),
+    "complex128": ("dcomplex_val", None),
+    "float16": ("half_val", np.int32),
+    "bfloat16": ("half_val", np.int32),
+    "int64": ("int64_val", np.int64),
+    "uint32": ("uint32_val", np.uint32),
+    "uint64": ("uint64_val", np.uint64),
+    "bool": ("bool_val", np.bool_),
+    "string": ("string_val", object),
+    **dict.fromkeys(["int8", "uint8", "int16", "uint16", "int32"], ("int_val", np.int32)),
+}
+
+
+class _Piece(NamedTuple):
+    table: Table
+    extents: slices.Extents
+    box: Box
+
+
+class V1Reader(Reader):
+    format = "V1"
+
+    def __init__(self, path: str, files: Sequence[str]) -> None:
+        super().__init__(path)
+        self._files = list(files)
+        self._listed: dict[str, list[tuple[Table, SavedSliceMeta]]] = {}
+        for table in (Table(file, MAX_VALUES_BLOCK_BYTES) for file in files):
+            try:
+                header = SavedTensorSlices.FromString(table.get(b"") or b"")
+            except DecodeError:
+                header = SavedTensorSlices()
+            if not header.HasField("meta"):
+                raise damaged(table.path, "it has no V1 checkpoint's list of tensors")
+            for tensor in header.meta.tensor:
+                self._listed.setdefault(tensor.name, []).append((table, tensor))
+
+    def files(self) -> list[str]:
+        return list(self._files)
+
+    def keys(self) -> list[str]:
+        return sorted(self._listed)
+
+    def _find(self, name: str) -> StoredTensor | None:
+        if name not in self._listed:
+            return None
+        first = self._listed[name][0][1]
+        pieces: list[_Piece] = []
+        for table, tensor in self._listed[name]:
+            if (tensor.shape, tensor.type) != (first.shape, first.type):
+                raise damaged(table.path, "another file gives the tensor another shape or dtype")
+            try:
+                shape = slices.decode_shape(tensor.shape)
+                pieces += [_Piece(table, *slices.decode_slice(s, shape)) for s in tensor.slice]
+            except ValueError as error:
+                raise damaged(table.path, error) from None
+        dtype = from_code(first.type)
+        claimed: Counter[Table] = Counter()
+        for piece in pieces:
+            claimed[piece.table] += boxes.size_of(piece.box)
+
+        def locate(position: int) -> Location:
+            table, extents, box = pieces[position]
+            if name_of(dtype) not in _FIELDS:
+                raise UnimplementedError(f"{table.path} is a V1 file, which holds no {dtype}")
+            if claimed[table] > table.size * MAX_SNAPPY_RATIO:
+                raise damaged(table.path, f"it is too short for {claimed[table]:,} values")
+            key = slices.piece_key(name.encode(), extents)
+            return Coded(None, partial(_read, table, key, dtype, boxes.size_of(box)))
+
+        tiling = Tiling([piece.box for piece in pieces])
+        return StoredTensor(TensorInfo(shape, dtype), tiling, locate)
+
+
+def _read(table: Table, key: bytes, dtype: Any, count: int) -> Array:
+    encoded = table.get(key)
+    if encoded is None:
+        raise damaged(table.path, "it lists a piece that it does not hold")
+    field, number = _FIELDS[name_of(dtype)]
+    try:
+        stored = getattr(RawSavedTensorSlices.FromString(encoded).data.data, field)
+        if number is None:
+            values = np.frombuffer(b"".join(stored), dtype.newbyteorder("<"))
+        else:
+            values = np.fromiter(stored, number, len(stored))
+    except (DecodeError, ValueError):
+        raise damaged(table.path, "a piece does not parse") from None
+    if len(values) != count:
+        raise damaged(table.path, f"a piece has {len(values):,} values, not {count:,}")
+    if field == "half_val":
+        values = values.astype(np.uint16).view(dtype)
+    return values.astype(dtype, copy=False)

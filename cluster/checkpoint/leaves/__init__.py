@@ -1,0 +1,1 @@
+"""How each kind of leaf gives up its shards, and is rebuilt from them."""

@@ -1,0 +1,258 @@
+"""Moves stored pieces from files into arrays, checking them on the way."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+
+from cluster.checkpoint.pieces.checksum import combine, crc32c, mask
+from cluster.checkpoint.pieces.replay import remembered
+from cluster.checkpoint.pieces.threads import CHUNK_BYTES, SPAN_BYTES, run_all
+from cluster.checkpoint.pieces.tiling import split
+from cluster.core import boxes
+from cluster.core.boxes import Box
+from cluster.core.dtypes import Array
+from cluster.core.errors import (
+    DataLossError,
+    Error,
+    FailedPreconditionError,
+    ResourceExhaustedError,
+)
+from cluster.storage.base import Source
+from cluster.storage.files import expect_reads, storage_for
+
+_SMALL_BYTES = 64 << 10  # up to here a copy costs less than a system call
+_E = TypeVar("_E", bound=Error)
+
+
+class Extent(NamedTuple):
+    """Where a piece's raw, row-major bytes are."""
+
+    file: str
+    offset: int
+    size: int
+    masked_crc: int | None
+    swapped: bool = False  # stored in the byte order that is not this machine's
+    version: Hashable = None  # the file's, where no checksum would show that it was replaced
+
+
+@dataclass(frozen=True, slots=True)
+class Coded:
+    """A piece that is not raw bytes. `load` checks it and decodes it into a flat array."""
+
+    extent: Extent | None  # None inside a table
+    load: Callable[[], Array]
+
+
+Location: TypeAlias = Extent | Coded
+
+
+@dataclass(slots=True)
+class Wanted:
+    """A stored piece, and the arrays that want some of it, each with the box that it holds."""
+
+    name: str
+    box: Box
+    targets: list[tuple[Box, Array]] = field(default_factory=list)
+
+    def deliver(self, box: Box, values: Array, done: Array | None = None) -> None:
+        """Copies `values`, the part `box` of the piece, to each target but `done`."""
+        for window, array in self.targets:
+            if array is done:
+                continue
+            if window == box:
+                array[...] = values
+            elif shared := _shared_part(window, box):
+                array[shared[0]] = values[shared[1]]
+
+
+@lru_cache(maxsize=1 << 12)  # tensors of one shape are mostly cut alike
+def _shared_part(window: Box, box: Box) -> tuple[Any, Any] | None:
+    """The index of what both boxes hold, within each of them."""
+    shared = boxes.overlap(window, box)
+    return None if shared is None else (boxes.index(shared, window), boxes.index(shared, box))
+
+
+Read = tuple[Extent, Wanted]
+
+
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Adds the tensor's name to an error that names a file."""
+    try:
+        yield
+    except Error as error:
+        raise with_name(name, error) from error.__cause__
+    except MemoryError:
+        raise too_large(f"a stored piece of tensor {name!r}") from None
+
+
+def too_large(what: str) -> ResourceExhaustedError:
+    return ResourceExhaustedError(
+        f"{what} does not fit in memory: check that it is the right file, or use a larger machine"
+    )
+
+
+def with_name(name: str, error: Error) -> Error:
+    return blame(type(error)(f"cannot read tensor {name!r}: {error}"), file_at_fault(error))
+
+
+def blame(error: _E, file: str | None) -> _E:
+    """Records which file an error is about, so that a report can list the files."""
+    error.__dict__.setdefault("file", file)
+    return error
+
+
+def file_at_fault(error: Error) -> str | None:
+    return getattr(error, "file", None)
+
+
+def read_all(reads: Sequence[Read]) -> None:
+    large = [read for read in reads if read[0].size > _SMALL_BYTES]
+    spans = [list(_spans(*read)) for read in large]
+    tasks: list[Callable[[], Any]] = [
+        partial(_read_span, *read, box, offset)
+        for read, parts in zip(large, spans, strict=True)
+        for box, offset in parts
+    ]
+    batches = _batches([read for read in reads if read[0].size <= _SMALL_BYTES])
+    tasks += [partial(_read_batch, batch) for batch in batches]
+    results = iter(run_all(tasks))
+    for read, parts in zip(large, spans, strict=True):
+        crc = combine([next(results) for _ in parts])
+        if read[0].masked_crc not in (None, mask(crc)):
+            raise _damage(*read)
+
+
+def _spans(extent: Extent, wanted: Wanted) -> Iterator[tuple[Box, int]]:
+    itemsize, offset = wanted.targets[0][1].itemsize, extent.offset
+    for box in split(wanted.box, SPAN_BYTES // itemsize):
+        yield box, offset
+        offset += boxes.size_of(box) * itemsize
+
+
+def _read_span(extent: Extent, wanted: Wanted, span: Box, start: int) -> tuple[int, int]:
+    """Returns the span's CRC and length."""
+    dtype = wanted.targets[0][1].dtype
+    staging = np.empty(CHUNK_BYTES // dtype.itemsize, dtype)  # takes no memory until touched
+    crc, offset = 0, start
+    with naming(wanted.name), opened(extent) as source:
+        if extent.masked_crc is not None:  # then all of the span is read
+            expect_reads(source, start, boxes.size_of(span) * dtype.itemsize)
+        for box in split(span, len(staging)):
+            count = boxes.size_of(box)
+            owner, values, needed = _landing_place(wanted, box)
+            if needed or extent.masked_crc is not None:
+                if values is None:
+                    values = staging[:count].reshape(boxes.shape_of(box))
+                buffer = values.reshape(-1).view(np.uint8).data
+                source.read_into(offset, buffer)
+                if extent.masked_crc is not None:
+                    crc = crc32c(buffer, crc)
+                if extent.swapped:
+                    swap_bytes(values)
+                wanted.deliver(box, values, done=owner)
+            offset += count * dtype.itemsize
+    return crc, offset - start
+
+
+def _landing_place(wanted: Wanted, box: Box) -> tuple[Array | None, Array | None, bool]:
+    """A target that holds all of `box` in one run, that run, and whether any target needs `box`."""
+    needed = False
+    for window, array in wanted.targets:
+        shared = boxes.overlap(window, box)
+        needed |= shared is not None
+        if shared == box and (view := array[boxes.index(box, window)]).flags.c_contiguous:
+            return array, view, True
+    return None, None, needed
+
+
+def _batches(reads: Sequence[Read]) -> list[list[Read]]:
+    """Groups pieces that lie next to each other in one file."""
+    by_file: dict[str, list[Read]] = defaultdict(list)
+    for read in reads:
+        by_file[read[0].file].append(read)
+    batches: list[list[Read]] = []
+    for in_file in by_file.values():
+        start = end = -CHUNK_BYTES
+        for read in sorted(in_file, key=lambda read: read[0].offset):
+            _, offset, size, *_ = read[0]
+            if offset != end or offset + size > start + CHUNK_BYTES:
+                batches.append([])
+                start = offset
+            batches[-1].append(read)
+            end = offset + size
+    return batches
+
+
+def _read_batch(batch: list[Read]) -> None:
+    (first, wanted), (last, _) = batch[0], batch[-1]
+    staging = np.empty(last.offset + last.size - first.offset, np.uint8).data
+    with naming(wanted.name), opened(first) as source:
+        source.read_into(first.offset, staging)
+    for extent, wanted in batch:
+        start = extent.offset - first.offset
+        stored = staging[start : start + extent.size]
+        if extent.masked_crc is not None and extent.masked_crc != mask(crc32c(stored)):
+            raise _damage(extent, wanted)
+        values: Array = np.ndarray(boxes.shape_of(wanted.box), wanted.targets[0][1].dtype, stored)
+        if extent.swapped:
+            swap_bytes(values)
+        wanted.deliver(wanted.box, values)
+
+
+@contextmanager
+def open_file(path: str) -> Iterator[Source]:
+    try:
+        with closing(storage_for(path).open(path)) as source:
+            yield remembered(source, path)
+    except Error as error:
+        blame(error, path)
+        raise
+
+
+@contextmanager
+def opened(extent: Extent) -> Iterator[Source]:
+    with open_file(extent.file) as source:
+        if extent.version not in (None, source.version):
+            raise FailedPreconditionError(f"{extent.file} changed after it was opened: reopen it")
+        yield source
+
+
+def swap_bytes(values: Array) -> None:
+    width = values.itemsize // (2 if values.dtype.kind == "c" else 1)
+    values.reshape(-1).view(f"u{width}").byteswap(inplace=True)
+
+
+def _damage(extent: Extent, wanted: Wanted) -> Error:
+    return with_name(wanted.name, bad_checksum(extent))
+
+
+def bad_checksum(extent: Extent) -> DataLossError:
+    reason = f"the {extent.size:,} bytes at {extent.offset:,} fail their checksum"
+    return damaged(extent.file, reason)
+
+
+def damaged(file: str, reason: object) -> DataLossError:
+    cure = "Use another copy, or an earlier checkpoint"
+    return blame(DataLossError(f"{file} is damaged: {reason}. {cure}"), file)
+
+
+def check_apart(path: str, locations: Iterable[Location]) -> None:
+    """Pieces that share bytes would let a small file claim a tensor of any size."""
+    file, end = "", 0
+    extents = (each if isinstance(each, Extent) else each.extent for each in locations)
+    for home, offset, size in sorted(each[:3] for each in extents if each and each.size):
+        if home == file and offset < end:
+            raise damaged(path, f"two pieces claim byte {offset:,} of {file}")
+        file, end = home, offset + size
+
+
+def check_within(extent: Extent, file_size: int) -> None:
+    end = extent.offset + extent.size
+    if end > file_size:
+        raise damaged(extent.file, f"it is truncated to {file_size:,} bytes, and needs {end:,}")

@@ -1,0 +1,1 @@
+"""What `podslice ckpt` does: list, verify, compare and convert."""

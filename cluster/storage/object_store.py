@@ -1,0 +1,163 @@
+"""Storage for URLs. Objects appear whole and never move; a directory is any start of a key.
+
+A file that has been created but not yet synced is a placeholder: a small object that no other is
+like. The upload replaces just that object, so a writer that has lost its file cannot touch the
+file of the next.
+"""
+
+import functools
+import os
+from contextlib import AbstractContextManager, nullcontext, suppress
+
+from cluster.core import errors
+from cluster.storage.buckets import ABSENT, Buckets, Stat, UnsureError
+from cluster.storage.uploads import Upload
+
+RANGE_BYTES = 8 << 20  # the most that one request asks for
+_WINDOW_BYTES = 4 << 20  # the most that is read ahead, by each of at most 16 threads
+_CLAIM, _WRITING = b"podslice: claimed ", b"podslice: writing "
+_PLACEHOLDER_BYTES = len(_CLAIM) + 32
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+
+
+def buckets_for(url: str) -> Buckets:
+    scheme, _, rest = url.partition("://")
+    # A client reads its settings once, so other settings, like another process, need another.
+    settings = tuple((name, os.environ[name]) for name in os.environ if name.startswith("AWS_"))
+    return _connect(scheme, rest.partition("/")[0], os.getpid(), settings)
+
+
+@functools.lru_cache(maxsize=16)
+def _connect(scheme: str, bucket: str, *_: object) -> Buckets:
+    import fsspec
+
+    root = f"{scheme}://{bucket}"
+    if scheme not in fsspec.available_protocols() and scheme not in fsspec.registry:
+        raise errors.InvalidArgumentError(
+            f"{root} is on no storage that fsspec knows: give a path, or a URL such as s3://bucket/a"
+        )
+    try:
+        if _EXTRAS.get(scheme) == "s3":
+            from cluster.storage.s3 import S3
+
+            return S3()
+        from cluster.storage.fsspec_buckets import FsspecBuckets
+
+        return FsspecBuckets(root)
+    except ImportError as error:
+        cure = f"pip install 'podslice[{_EXTRAS[scheme]}]'" if scheme in _EXTRAS else str(error)
+        raise errors.FailedPreconditionError(
+            f"{root} needs a package that is not installed. On every host: {cure}"
+        ) from None
+
+
+class ObjectSource:
+    def __init__(self, buckets: Buckets, url: str, stat: Stat) -> None:
+        self._buckets, self._url = buckets, url
+        self.size, self.version = stat
+        self._expected = range(0)
+        self._window = 0, b""
+
+    def expect(self, offset: int, size: int) -> None:
+        self._expected = range(offset, min(offset + size, self.size))
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        end = offset + len(buffer)
+        while offset < end:
+            start, content = self._window
+            if not start <= offset < start + len(content):
+                self._window = start, content = offset, b""  # frees the last before the next comes
+                self._window = start, content = offset, self._fetch(offset, end)
+            found = memoryview(content)[offset - start : end - start]
+            buffer[offset - end :][: len(found)] = found
+            offset += len(found)
+            del found
+
+    def _fetch(self, offset: int, end: int) -> bytes:
+        stop = min(end, offset + RANGE_BYTES)
+        if offset in self._expected:
+            stop = max(stop, min(self._expected.stop, offset + _WINDOW_BYTES))
+        content = b""
+        if end <= self.size:
+            content = self._buckets.get(self._url, offset, stop, self.version)
+        if len(content) != stop - offset:
+            raise errors.DataLossError(
+                f"{self._url} is truncated: it ends before byte {end:,}. Use another copy"
+            )
+        return content
+
+    def close(self) -> None:
+        self._window = 0, b""
+
+
+class ObjectStore:
+    can_rename = False
+
+    def open(self, path: str) -> ObjectSource:
+        buckets = buckets_for(path)
+        if (stat := buckets.stat(path)) is None:
+            raise errors.NotFoundError(
+                f"cannot open {path} (no such object): "
+                "check the path, and that every file was copied"
+            )
+        return ObjectSource(buckets, path, stat)
+
+    def claim(self, path: str) -> None:
+        """Takes a name for a later `create`, by any process, or raises AlreadyExistsError."""
+        buckets_for(path).put(path, _CLAIM + os.urandom(16).hex().encode(), ABSENT)
+
+    def create(self, path: str) -> Upload:
+        buckets, placeholder = buckets_for(path), _WRITING + os.urandom(16).hex().encode()
+        try:
+            return Upload(buckets, path, buckets.put(path, placeholder, ABSENT))
+        except (errors.AlreadyExistsError, UnsureError):
+            stat = buckets.stat(path)
+            if not stat or stat.size != _PLACEHOLDER_BYTES:
+                raise
+            if buckets.get(path, 0, len(_CLAIM), stat.version) != _CLAIM:
+                raise
+        return Upload(buckets, path, buckets.put(path, placeholder, stat.version))
+
+    def replace(self, path: str) -> Upload:
+        """Whatever is at `path` stays until the upload's `sync`."""
+        return Upload(buckets_for(path), path, None)
+
+    def is_file(self, path: str) -> bool:
+        return buckets_for(path).stat(path) is not None
+
+    def is_directory(self, path: str) -> bool:
+        if "://" not in path:  # the parent of a bucket
+            return False
+        is_bucket = "/" not in path.partition("://")[2].rstrip("/")
+        return bool(buckets_for(path).names(path, first_only=True)) or is_bucket
+
+    def names_in(self, directory: str) -> list[str]:
+        return buckets_for(directory).names(directory)
+
+    def canonical(self, path: str) -> str:
+        return path.rstrip("/")
+
+    def make_directories(self, path: str) -> None:
+        pass
+
+    def rename(self, source: str, target: str) -> None:
+        raise errors.UnimplementedError(
+            f"cannot move {source} to {target}, since object stores cannot rename: "
+            "use `podslice ckpt convert` to copy a checkpoint"
+        )
+
+    def link(self, source: str, target: str) -> bool:
+        return False
+
+    def sync(self, path: str) -> None:
+        pass
+
+    def discard(self, path: str) -> None:
+        with suppress(errors.Error):
+            buckets_for(path).delete(path)
+
+    def discard_if_empty(self, directory: str) -> None:
+        pass
+
+    def lock(self, directory: str) -> AbstractContextManager[None]:
+        return nullcontext()

@@ -1,0 +1,56 @@
+"""Users' paths, made absolute and checked."""
+
+import os
+from pathlib import Path
+from typing import TypeAlias
+
+from cluster.core.errors import InvalidArgumentError
+from cluster.storage.files import MOUNTS, URL, storage_for
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+_RAY_WORKING_DIRECTORY = "/runtime_resources/working_dir_files/"
+
+
+def as_path(value: PathLike) -> str:
+    """An absolute path, which keeps its meaning in other processes. Only a first ~ is special."""
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(path, str) or not path or "\0" in path:
+        raise InvalidArgumentError(f"{value!r} is not a path: give one such as 'runs/ckpt-1'")
+    if path.startswith(tuple(MOUNTS)):
+        return path
+    if url := URL.match(path):
+        if url[0].lower() not in ("file://", "local://"):
+            return _as_url(url[0].lower(), path[url.end() :])
+        path = path[url.end() :]
+    path = os.path.expanduser(path)
+    if os.path.isabs(path):
+        return path
+    names_directory = os.path.basename(path) in ("", ".")
+    return str(Path(path).absolute()) + (os.sep if names_directory else "")
+
+
+def _as_url(scheme: str, rest: str) -> str:
+    # Stores, and the clients in front of them, disagree on what such names mean.
+    if "//" in rest or {".", ".."} & set(rest.split("/")) or not rest.strip("/"):
+        raise InvalidArgumentError(
+            f"{scheme}{rest} has an empty name, `.` or `..` in it: "
+            f"spell it out, as in {scheme}bucket/runs/ckpt-1"
+        )
+    return scheme + rest + ("" if "/" in rest else "/")  # BUCKET.index would be another bucket
+
+
+def as_destination(value: PathLike) -> str:
+    """A prefix to save under."""
+    prefix = as_path(value)
+    directory, name = os.path.split(prefix)
+    if name in ("", ".", ".."):
+        raise InvalidArgumentError(
+            f"{prefix} names a directory, not a prefix: try {os.path.join(prefix, 'ckpt')}"
+        )
+    if _RAY_WORKING_DIRECTORY in storage_for(prefix).canonical(directory) + "/":
+        raise InvalidArgumentError(
+            f"{prefix} is inside a Ray job's working directory, which Ray deletes: "
+            "save to an absolute path outside it, such as one under your home directory"
+        )
+    return prefix

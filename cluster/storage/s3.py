@@ -1,0 +1,239 @@
+"""S3 and its look-alikes. s3fs brings the settings and the session; the requests are our own."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from botocore import exceptions
+from fsspec import config
+from fsspec.asyn import sync
+from s3fs import S3FileSystem
+
+from cluster.core import errors
+from cluster.storage import buckets
+from cluster.storage.buckets import ABSENT, Failure, Stat, retried
+from cluster.storage.uploads import Part
+
+_STAMP = "podslice-write"  # metadata that tells a write of ours from another's
+_CLEANUP_ATTEMPTS = 3
+_PAST_THE_END = Failure(errors.DataLossError, "it is truncated, so use another copy")
+_BY_CODE = {
+    "NoSuchBucket": buckets.NO_BUCKET,
+    "NoSuchUpload": Failure(errors.AlreadyExistsError, "the upload was aborted, so save again"),
+    "InvalidRange": _PAST_THE_END,
+    "KeyTooLongError": Failure(errors.InvalidArgumentError, "use a shorter path"),
+    **dict.fromkeys(["InvalidAccessKeyId", "ExpiredToken", "InvalidToken"], buckets.NO_RIGHT),
+    **dict.fromkeys(["QuotaExceeded", "EntityTooLarge", "XMinioStorageFull"], buckets.NO_SPACE),
+    **dict.fromkeys(
+        ["RequestTimeout", "IncompleteBody", "BadDigest", "InternalError", "SlowDown"],
+        buckets.UNREACHABLE,
+    ),
+    **dict.fromkeys(["ConditionalRequestConflict", "OperationAborted"], buckets.UNREACHABLE),
+}
+_BY_STATUS = {
+    401: buckets.NO_RIGHT,
+    403: buckets.NO_RIGHT,
+    404: buckets.MISSING,
+    412: buckets.CONFLICT,
+    416: _PAST_THE_END,
+    501: Failure(errors.UnimplementedError, "use a store that has conditional writes"),
+    507: buckets.NO_SPACE,
+    **dict.fromkeys([408, 429, 500, 502, 503, 504], buckets.UNREACHABLE),
+}
+_BY_CLASS: list[tuple[Any, Failure]] = [
+    (exceptions.ParamValidationError, Failure(errors.InvalidArgumentError, "check the URL")),
+    (
+        (exceptions.NoCredentialsError, exceptions.PartialCredentialsError),
+        Failure(
+            errors.FailedPreconditionError,
+            "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, on every host",
+        ),
+    ),
+    ((TimeoutError, exceptions.ReadTimeoutError), buckets.TOO_SLOW),
+    ((exceptions.ProfileNotFound, ValueError, TypeError), buckets.REFUSED),
+]
+
+
+def _diagnose(error: Exception) -> Failure:
+    answer = error.__cause__ if isinstance(error.__cause__, exceptions.ClientError) else error
+    if isinstance(answer, exceptions.ClientError):
+        code = answer.response.get("Error", {}).get("Code")
+        status = answer.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        return _BY_CODE.get(code) or _BY_STATUS.get(status, buckets.REFUSED)
+    known = (failure for kind, failure in _BY_CLASS if isinstance(error, kind))
+    return next(known, buckets.UNREACHABLE)
+
+
+def _address(url: str) -> dict[str, str]:
+    bucket, _, key = url.partition("://")[2].partition("/")
+    return {"Bucket": bucket, "Key": key}
+
+
+def _body(content: bytes | Part) -> Any:
+    return content.reader() if isinstance(content, Part) else content
+
+
+class S3:
+    def __init__(self) -> None:
+        client = {
+            "max_pool_connections": 32,
+            "connect_timeout": 10,
+            "read_timeout": 60,
+            **config.conf.get("s3", {}).get("config_kwargs", {}),
+            "retries": {"total_max_attempts": 1},  # a hidden retry would confuse conditional writes
+        }
+        self._fs = S3FileSystem(
+            config_kwargs=client, use_listings_cache=False, skip_instance_cache=True
+        )
+        self._fs.retries = 1
+
+    async def _exchange(self, method: str, arguments: dict[str, Any]) -> Any:
+        answer = await self._fs._call_s3(method, **self._fs.req_kw, **arguments)
+        if method != "get_object":
+            return answer
+        try:
+            return answer["ETag"], await answer["Body"].read()
+        finally:
+            answer["Body"].close()
+
+    def once(self, method: str, **arguments: Any) -> Any:
+        limit = buckets.REQUEST_SECONDS
+        return sync(self._fs.loop, self._exchange, method, arguments, timeout=limit)
+
+    def call(self, action: str, url: str, method: str, **arguments: Any) -> Any:
+        arguments |= _address(url)
+        attempts = _CLEANUP_ATTEMPTS if action == "remove" else None
+        return retried(action, url, lambda: self.once(method, **arguments), _diagnose, attempts)
+
+    def _head(self, url: str) -> Any:
+        try:
+            return self.call("look at", url, "head_object")
+        except errors.NotFoundError:
+            return None
+
+    def stat(self, url: str) -> Stat | None:
+        if _address(url)["Key"] and not url.endswith("/") and (head := self._head(url)):
+            return Stat(head["ContentLength"], head["ETag"])
+        self._list(url, "list_objects_v2", MaxKeys=1)  # only a listing tells of a missing bucket
+        return None
+
+    def get(self, url: str, start: int, stop: int, version: str) -> bytes:
+        span = f"bytes={start}-{stop - 1}"
+        with suppress(errors.AlreadyExistsError, errors.DataLossError):
+            tag, content = self.call("read", url, "get_object", Range=span, IfMatch=version)
+            if tag == version:
+                return bytes(content)
+        raise buckets.replaced(url)
+
+    def put(self, url: str, content: bytes | Part, expected: str | None) -> str:
+        stamp = os.urandom(16).hex()
+        return self.publish(
+            url,
+            stamp,
+            expected,
+            lambda **where: self.once(
+                "put_object", Body=_body(content), Metadata={_STAMP: stamp}, **where
+            ),
+        )
+
+    def publish(
+        self, url: str, stamp: str, expected: str | None, request: Callable[..., Any]
+    ) -> str:
+        """Makes the request that lets an object appear. A lost answer is not taken for a rival."""
+        where, attempts = _address(url), 0
+        if expected is not None:
+            where |= {"IfNoneMatch": "*"} if expected == ABSENT else {"IfMatch": expected}
+
+        def attempt() -> str:
+            nonlocal attempts
+            attempts += 1
+            return str(request(**where)["ETag"])
+
+        try:
+            return retried("write", url, attempt, _diagnose)
+        except (errors.AlreadyExistsError, errors.NotFoundError) as error:
+            if attempts == 1:
+                raise errors.AlreadyExistsError(str(error)) from None
+        head = self._head(url)
+        if head and stamp in head.get("Metadata", {}).values():
+            return str(head["ETag"])
+        raise buckets.UnsureError(
+            f"cannot tell whether {url} was written, since an answer was lost while another "
+            "writer changed it: save again"
+        )
+
+    def start(self, url: str, expected: str | None) -> "_Multipart":
+        return _Multipart(self, url, expected)
+
+    def _list(self, url: str, method: str, **arguments: Any) -> Any:
+        bucket, prefix = _address(url).values()
+
+        def diagnose(error: Exception) -> Failure:
+            return buckets.NO_BUCKET if (found := _diagnose(error)) is buckets.MISSING else found
+
+        return retried(
+            "list",
+            url,
+            lambda: self.once(method, Bucket=bucket, Prefix=prefix, **arguments),
+            diagnose,
+            _CLEANUP_ATTEMPTS if method == "list_multipart_uploads" else None,
+        )
+
+    def names(self, directory: str, first_only: bool = False) -> list[str]:
+        folder = directory.removesuffix("/") + "/"
+        skip, names = len(_address(folder)["Key"]), set[str]()
+        options: dict[str, Any] = {"Delimiter": "/", "MaxKeys": 2 if first_only else 1000}
+        while True:
+            page = self._list(folder, "list_objects_v2", **options)
+            keys = [entry["Key"] for entry in page.get("Contents", [])]
+            keys += [entry["Prefix"] for entry in page.get("CommonPrefixes", [])]
+            names |= {key[skip:].removesuffix("/") for key in keys} - {""}
+            if not page.get("IsTruncated") or (first_only and names):
+                return sorted(names)
+            options["ContinuationToken"] = page["NextContinuationToken"]
+
+    def delete(self, url: str) -> None:
+        with suppress(errors.FailedPreconditionError, errors.UnimplementedError):  # may be denied
+            for upload in self._list(url, "list_multipart_uploads").get("Uploads", []):
+                if upload["Key"] == _address(url)["Key"]:
+                    self.abort(url, upload["UploadId"])
+        with suppress(errors.NotFoundError):
+            self.call("remove", url, "delete_object")
+
+    def abort(self, url: str, upload: str) -> None:
+        with suppress(errors.NotFoundError, errors.AlreadyExistsError):
+            self.call("remove", url, "abort_multipart_upload", UploadId=upload)
+
+
+class _Multipart:
+    parallel = True
+
+    def __init__(self, s3: S3, url: str, expected: str | None) -> None:
+        self._s3, self._url, self._expected = s3, url, expected
+        self._stamp = os.urandom(16).hex()
+        self._tags: dict[int, str] = {}
+        started = s3.call("write", url, "create_multipart_upload", Metadata={_STAMP: self._stamp})
+        self._id = started["UploadId"]
+
+    def send(self, number: int, part: Part) -> None:
+        where = {**_address(self._url), "UploadId": self._id, "PartNumber": number}
+        self._tags[number] = retried(
+            "write",
+            self._url,
+            lambda: self._s3.once("upload_part", Body=part.reader(), **where)["ETag"],
+            _diagnose,
+        )
+
+    def complete(self) -> None:
+        parts = [{"PartNumber": number, "ETag": tag} for number, tag in sorted(self._tags.items())]
+        whole = {"UploadId": self._id, "MultipartUpload": {"Parts": parts}}
+        self._s3.publish(
+            self._url,
+            self._stamp,
+            self._expected,
+            lambda **where: self._s3.once("complete_multipart_upload", **whole, **where),
+        )
+
+    def abort(self) -> None:
+        self._s3.abort(self._url, self._id)
