@@ -1,4 +1,4 @@
-"""The keeper actor, and how hosts reach it.
+"""The file server actor, and how hosts reach it.
 
 Ray sends an argument or a result of under 100 KiB inside the call itself. Chunks travel as such
 slices, so they never enter the object store, whose pages would stay mapped in both processes.
@@ -19,7 +19,7 @@ from cluster.runtime.file_server import FileServer
 THREADS = 8
 _SLICE_BYTES = 96 << 10
 _RESTART_SECONDS = 60.0
-_OPENERS = {"run", "expect"}  # these begin a save or a restore, so a new keeper is as good
+_OPENERS = {"run", "expect"}  # these begin a save or a restore, so a new file server is as good
 WHO = "the process that keeps checkpoints on the driver's node"
 
 
@@ -30,20 +30,20 @@ def _slices(data: bytes) -> list[bytes]:
 class FileServerActor:
     def __init__(self) -> None:
         signals.on_sigterm()  # it must last until the workers have saved, and ends with the job
-        self._keeper = FileServer()
+        self._server = FileServer()
 
     def ready(self) -> None:
         """Answers once the process is up."""
 
     def call(self, method: str, *arguments: Any) -> tuple[Any, list[output.Record]]:
         with output.recording() as records:
-            return self._keeper.call(method, *arguments), records
+            return self._server.call(method, *arguments), records
 
     def write(self, path: str, offset: int, *slices: bytes) -> None:
-        self._keeper.write(path, offset, b"".join(slices))
+        self._server.write(path, offset, b"".join(slices))
 
     def read(self, path: str, version: Hashable, offset: int, size: int) -> Any:
-        slices = _slices(self._keeper.read(path, version, offset, size))
+        slices = _slices(self._server.read(path, version, offset, size))
         return slices if len(slices) > 1 else slices[0]
 
 

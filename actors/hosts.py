@@ -14,13 +14,14 @@ from ray.exceptions import (
     RayTaskError,
 )
 
-from cluster.comm.failure import LostError, locate
+from cluster.comm.failure import Failure, LostError, locate
 from cluster.core import wording
-from cluster.core.errors import DeadlineExceededError
+from cluster.core.errors import DeadlineExceededError, InvalidArgumentError
+from cluster.runtime.runner import HostOutcome
 
 DEATHS = (RayActorError, OutOfMemoryError)
 # These wait for disks or peers, so they are kept apart from the calls that must answer at once.
-_SLOW = {"answer_probe", "write_bundles", "settle", "shut_down", "survey"}
+_SLOW = {"settle", "shut_down", "survey"}
 
 
 def death(host: int, error: RayError) -> LostError:
@@ -97,3 +98,20 @@ class RayHosts(HostCalls):
 
     def worker(self, host: int) -> Any:
         return self.workers[host]
+
+    def finished(self, calls: Mapping[Any, int], timeout: float) -> Iterator[tuple[int, Any]]:
+        return as_finished(calls, timeout)
+
+    def outcome(self, host: int, call: Any) -> HostOutcome:
+        try:
+            outcome: HostOutcome = ray.get(call)
+        except RayTaskError as error:
+            unsendable = f"the function's result cannot be sent to the driver: {error.cause}"
+            return HostOutcome(Failure.of(InvalidArgumentError(unsendable), host))
+        except DEATHS as error:
+            raise death(host, error) from None
+        return outcome
+
+    def release(self, run: int | None, cause: str, host_died: bool) -> None:
+        for worker in self.workers:
+            worker.control.remote("abort", run, cause, host_died)

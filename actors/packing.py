@@ -9,8 +9,8 @@ import numpy as np
 from ray import ObjectRef, cloudpickle
 from ray.actor import ActorHandle
 
+from cluster.comm.mailbox import Message
 from cluster.core.errors import InvalidArgumentError
-from cluster.runtime.transport import Message
 
 _SLICE_BYTES = 96 << 10  # Ray carries an argument of under 100 KiB inside the call
 _MOST_BYTES_PACKED = 512 << 10  # past this the object store is quicker

@@ -1,4 +1,4 @@
-"""How a worker reaches its peers, the keeper and the save task."""
+"""How a worker reaches its peers, the file server and the committer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,14 +7,13 @@ from typing import Any
 import ray
 from ray.exceptions import RayActorError
 
-from actors import save_task
+from actors import committer
 from actors.hosts import HostCalls, death
 from actors.packing import Sealed, pack
 from actors.streams import Streams
 from cluster.comm.failure import LostError
+from cluster.comm.mailbox import Message
 from cluster.runtime.file_server import FileServerLink
-from cluster.runtime.save_task import SaveReport, SaveRequest
-from cluster.runtime.transport import Message
 
 NAMESPACE = "podslice-hosts"
 
@@ -36,7 +35,7 @@ class DriversNode:
     """Where saves are committed."""
 
     system: Any
-    keeper: FileServerLink | None
+    file_server: FileServerLink | None
 
 
 class RayTransport(HostCalls):
@@ -45,7 +44,7 @@ class RayTransport(HostCalls):
     shares_memory = False
 
     def __init__(self, host: int, peers: Addresses, driver: DriversNode, timeout: float) -> None:
-        self.count, self.keeper = len(peers.bundles), driver.keeper
+        self.count, self.file_server = len(peers.bundles), driver.file_server
         self._peers, self._driver, self._timeout = peers, driver, timeout
         self._known: dict[int, Any] = {}
         self.streams = Streams(
@@ -68,17 +67,12 @@ class RayTransport(HostCalls):
             return  # the system actor reports the death, and releases whoever waits
         packed = pack(message)
         # Between nodes, an item that goes through the object store can take Ray a second to find.
-        is_quick = len(packed) == 1 and (isinstance(packed[0], bytes) or self.keeper is None)
+        is_quick = len(packed) == 1 and (isinstance(packed[0], bytes) or self.file_server is None)
         if not (is_quick and self.streams.write(host, packed[0])):
             peer.deliver.remote(*packed)
 
     def open(self, payload: Any) -> Any:
         return payload.open() if type(payload) is Sealed else payload
 
-    def run_save_task(self, request: SaveRequest) -> SaveReport:
-        report: SaveReport = save_task.call(self._driver.system, self._timeout, "run", request)
-        return report
-
-    def ask_directory(self, method: str, *arguments: Any) -> Any:
-        system = self._driver.system
-        return save_task.call(system, self._timeout, "ask_directory", method, *arguments)
+    def commit(self, method: str, *arguments: Any) -> Any:
+        return committer.call(self._driver.system, self._timeout, method, *arguments)

@@ -19,20 +19,20 @@ from ray.exceptions import RaySystemError
 from actors import output, signals, streams
 from actors.code import Code, Installer
 from actors.packing import unpack
-from actors.system import HostOutcome
 from cluster.backends import jax_system
 from cluster.core.collector import freeze_imports
 from cluster.core.errors import InvalidArgumentError
+from cluster.runtime.runner import HostOutcome
 
 if TYPE_CHECKING:
     from actors.transport import Addresses, DriversNode
     from cluster.comm.failure import Failure
+    from cluster.comm.mailbox import Message
     from cluster.eager.threads import Threads
     from cluster.runtime.hangs import Pulse
     from cluster.runtime.host import Host
     from cluster.runtime.host_config import HostConfig
     from cluster.runtime.paths import Paths
-    from cluster.runtime.transport import Message
     from cluster.runtime.worker import Worker
 
 # The program has the default group to itself. No method is async: one would block the others.
@@ -76,19 +76,20 @@ class WorkerActor:
         neighbours: int,
     ) -> Threads:
         from actors.transport import RayTransport
+        from cluster.backends.backend import Backend
         from cluster.runtime.activity import Activity
         from cluster.runtime.host import Host
 
         global serving
         serving = system
         peers = self._peers = RayTransport(index, addresses, driver, config.hang_timeout)
-        self._host = Host(config, index, paths, peers, neighbours, self._jax_devices)
-        xla = None
+        backend = Backend()
         if self._jax_devices:
-            from cluster.backends.jax_waits import XlaWatch
+            from cluster.backends.jax_backend import JaxBackend
 
-            xla = XlaWatch(config.hardware.platform == "cpu")
-        self._activity = Activity(config.hang_timeout, xla)
+            backend = JaxBackend(self._jax_devices)
+        self._host = Host(config, index, paths, peers, backend, neighbours)
+        self._activity = Activity(config.hang_timeout, backend)
         self._started, self._is_joined = False, True
         sys.argv = [(config.program or "").rpartition(":")[0].strip()]  # in place of Ray's flags
         freeze_imports()
@@ -116,7 +117,7 @@ class WorkerActor:
         failure, result = self._host.run(number, load_and_call, cloudpickle.dumps)
         output.flush()
         sizes = output.sizes(self._output)
-        return HostOutcome(failure, sizes, self._host.left_early, self._is_terminated), result
+        return HostOutcome(failure, self._host.left_early, self._is_terminated, sizes), result
 
     def _install(self, code: Code) -> None:
         self._installer.install(code)

@@ -19,7 +19,7 @@ from cluster.eager.handlers import is_users
 from cluster.eager.kernels.random import STATELESS
 from cluster.eager.static import static_inputs
 from cluster.eager.table import keywords_of
-from cluster.layout import Mesh
+from cluster.layout import Layout, Mesh
 from cluster.layout.hosts import Hosts
 from cluster.spmd.collectives import Collectives
 from cluster.spmd.device import MeshDevice
@@ -55,6 +55,9 @@ class JaxMeshDevice(MeshDevice):
     def compare_hosts(self, signature: str) -> None:
         super().compare_hosts(signature)
         self._agreement.compare(signature, self.host, self.hosts.count)
+
+    def check_layout(self, layout: Layout, shape: Shape) -> None:
+        require_even(layout, shape)
 
     def _produce(self, shape: Shape, layout: Any, compute: Callable[[], Tensor]) -> Tensor:
         require_even(layout, shape)

@@ -14,7 +14,8 @@ from cluster.checkpoint.formats.bundle.reader import Index
 from cluster.checkpoint.pieces.threads import run_all
 from cluster.checkpoint.writing import check_empty_save
 from cluster.core.errors import InvalidArgumentError, UnimplementedError
-from cluster.storage.files import Storage, storage_for
+from cluster.storage.base import Storage
+from cluster.storage.files import DISK, is_url
 from cluster.storage.paths import PathLike, as_destination, as_path
 
 
@@ -24,10 +25,10 @@ def merge(parts: Iterable[PathLike], prefix: PathLike) -> None:
         raise InvalidArgumentError(f"merge takes a list of prefixes: try [{parts!r}]")
     prefix = as_destination(prefix)
     check_bundle_prefix(prefix)
-    storage = storage_for(prefix)
+    storage = DISK
     sources = list(map(as_path, parts))
     for path in (prefix, *sources):
-        if not storage_for(path).can_rename:
+        if is_url(path):
             raise UnimplementedError(
                 f"merge moves files, and the storage of {path} cannot: merge on a disk, then upload"
             )
@@ -53,4 +54,4 @@ def _discard_parts(storage: Storage, shard_counts: dict[str, int], prefix: str) 
             storage.discard(index_file(part))
             discard_data(storage, part, count)
     for directory in directories:
-        storage.discard_if_empty(directory)
+        DISK.discard_if_empty(directory)

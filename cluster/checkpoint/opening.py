@@ -1,6 +1,5 @@
 """Finds the checkpoint that a path means."""
 
-import fnmatch
 import logging
 import os
 import re
@@ -8,10 +7,9 @@ from contextlib import closing
 
 from cluster.checkpoint.directory.state_file import STATE_FILE, StateFile, read_state
 from cluster.checkpoint.formats.bundle.names import index_file, prefix_of
-from cluster.checkpoint.formats.bundle.reader import BundleReader
 from cluster.checkpoint.formats.foreign import describe_foreign, is_torch_file
+from cluster.checkpoint.formats.registry import FORMATS
 from cluster.checkpoint.formats.safetensors.reader import INDEX_SUFFIX, SUFFIX, SafetensorsReader
-from cluster.checkpoint.formats.tf_v1 import V1Reader
 from cluster.checkpoint.reader import Reader
 from cluster.core.errors import (
     DataLossError,
@@ -28,7 +26,6 @@ from cluster.storage.paths import PathLike, as_path
 log = logging.getLogger("podslice")
 MAX_RACES = 10
 _SAVED_MODEL_FILES = {"saved_model.pb", "saved_model.pbtxt"}
-_V1_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})", re.DOTALL)
 _SAFETENSORS_SHARD = re.compile(r"-\d+-of-0*(?:[2-9]|[1-9]\d+)\.safetensors$")
 
 
@@ -51,21 +48,18 @@ def open(path: PathLike) -> Reader:
 
 
 def _open_files(path: str) -> Reader | None:
-    storage = storage_for(path)
-    if storage.is_file(index_file(path)) and not _file_is_newer(path):
-        return BundleReader(path)
-    if prefix := prefix_of(path):
-        return BundleReader(prefix) if storage.is_file(index_file(prefix)) else None
-    if storage.is_file(path):
-        if path.endswith((SUFFIX, INDEX_SUFFIX)):
-            return SafetensorsReader(path)
+    is_stale = storage_for(path).is_file(index_file(path)) and _file_is_newer(path)
+    for name, find in FORMATS.items():
         try:
-            return V1Reader(path, [path])
+            if not (is_stale and name == "bundle") and (reader := find(path)):
+                return reader
         except DataLossError:
-            _refuse_foreign(path)
+            if name == "V1":
+                _refuse_foreign(path)
             raise
-    files = _match_v1_shards(path)
-    return V1Reader(path, files) if files else None
+        if prefix_of(path):  # a bundle's file, whose index is missing
+            break
+    return None
 
 
 def _file_is_newer(path: str) -> bool:
@@ -95,26 +89,6 @@ def _refuse_foreign(path: str) -> None:
             f"{path} {verb} {found}, which podslice cannot read: load it with {tool}, and save "
             "its arrays with checkpoint.write or as safetensors"
         ) from None
-
-
-def _match_v1_shards(path: str) -> list[str]:
-    """Only `?` and `*` are wildcards, only in the last component, and only for V1 shards."""
-    directory, pattern = os.path.split(path)
-    storage = storage_for(path)
-    if not {"?", "*"} & set(pattern) or not storage.is_directory(directory):
-        return []
-    names = fnmatch.filter(storage.names_in(directory), pattern.replace("[", "[[]"))
-    shards = [match for name in names if (match := _V1_SHARD.fullmatch(name))]
-    saves = {(match[1], int(match[2])) for match in shards}
-    if not saves:
-        return []
-    if len(saves) > 1:
-        raise InvalidArgumentError(
-            f"{path} matches the files of {len(saves)} checkpoints: narrow it to one"
-        )
-    ((stem, count),) = saves
-    files = [os.path.join(directory, f"{stem}-{n:05d}-of-{count:05d}") for n in range(count)]
-    return files  # all of them, so that a missing shard is an error and not fewer tensors
 
 
 def _open_directory(directory: str) -> Reader:

@@ -4,7 +4,7 @@ import difflib
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +12,6 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from cluster.checkpoint.formats.bundle.slices import describe, fits
 from cluster.checkpoint.pieces.cursors import Cursor, side_by_side
 from cluster.checkpoint.pieces.data_in import (
     Extent,
@@ -26,12 +25,14 @@ from cluster.checkpoint.pieces.data_in import (
 )
 from cluster.checkpoint.pieces.indexing import window_of
 from cluster.checkpoint.pieces.threads import run_all
-from cluster.checkpoint.pieces.tiling import Tiling, split
+from cluster.checkpoint.pieces.tiling import Tiling, describe, fits, split
 from cluster.core import boxes, errors
 from cluster.core.boxes import Box
 from cluster.core.dtypes import STRING, Array, DType, Opaque, Shape, name_of
 from cluster.core.memory import check_fits
+from cluster.storage.base import Files
 
+Needs: TypeAlias = Mapping[str, Sequence[int]]  # by tensor, positions among its pieces
 _Plan: TypeAlias = dict[tuple[str, int], tuple[Location, Wanted]]
 _MAX_NAMES_TO_SUGGEST_FROM = 2000
 
@@ -69,6 +70,17 @@ class Reader(ABC):
     @abstractmethod
     def _find(self, name: str) -> StoredTensor | None: ...
 
+    @abstractmethod
+    def subset(self, needs: Needs) -> "Reader":
+        """A reader that pickles, and that can read at least those pieces without the index."""
+
+    @abstractmethod
+    def through(self, files: Files) -> "Reader":
+        """The same checkpoint, whose files are opened by `files`."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_tensors": {}}
+
     def __enter__(self) -> Self:
         return self
 
@@ -85,7 +97,7 @@ class Reader(ABC):
         """The boxes in which the tensor is stored."""
         return list(self._tensor(name).tiling.pieces)
 
-    def _tiling(self, name: str) -> Tiling:
+    def tiling(self, name: str) -> Tiling:
         return self._tensor(name).tiling
 
     def read(self, name: str, index: Any = None) -> Array:
@@ -104,7 +116,7 @@ class Reader(ABC):
         _carry_out(plan)
         return array if selection is None else np.array(array[selection], order="C", copy=None)
 
-    def read_into(self, requests: Iterable[tuple[str, Box, Array]]) -> None:
+    def read_into(self, requests: Iterable[tuple[str, Box, Array]], cast: bool = False) -> None:
         """Fills each array with its box of its tensor, reading each stored piece at most once.
 
         If this raises, the arrays hold unchecked bytes and must be dropped.
@@ -120,7 +132,8 @@ class Reader(ABC):
             for piece in self._add_to_plan(plan, name, tensor, box):
                 piece.targets.append((box, array))
             shape = boxes.shape_of(box)
-            if array.shape != shape or array.dtype != info.dtype or not array.flags.writeable:
+            fits_dtype = cast or array.dtype == info.dtype
+            if array.shape != shape or not fits_dtype or not array.flags.writeable:
                 raise errors.InvalidArgumentError(
                     f"{describe(box)} of tensor {name!r} needs a writable {name_of(info.dtype)} "
                     f"array of shape {shape}; this one is {name_of(array.dtype)} {array.shape}"
@@ -217,7 +230,7 @@ class Reader(ABC):
                     location = tensor.locate(position)
                 except errors.Error as error:
                     raise with_name(name, error) from error.__cause__
-                read = location, Wanted(name, tensor.tiling.pieces[position], [])
+                read = location, Wanted(name, tensor.tiling.pieces[position], tensor.info.dtype)
                 plan[name, position] = read
             wanted.append(read[1])
         return wanted

@@ -17,7 +17,7 @@ from cluster.checkpoint.reader import STREAM_BYTES, TensorInfo
 from cluster.core import boxes
 from cluster.core.dtypes import Array, DType, Shape, as_array, as_dtype
 from cluster.core.errors import DataLossError, InvalidArgumentError
-from cluster.storage.files import storage_for
+from cluster.storage.files import locked, storage_for
 from cluster.storage.paths import PathLike, as_destination
 
 
@@ -79,7 +79,7 @@ def _remove_bundle(prefix: str) -> None:
     """The file replaces any checkpoint of its name, and a bundle can have that name too."""
     storage = storage_for(prefix)
     if storage.is_file(index_file(prefix)):
-        with storage.lock(prefix):
+        with locked(prefix):
             if count := live_count(storage, prefix):  # else it is not known to be a bundle's
                 storage.discard(index_file(prefix))
                 if not storage.is_file(index_file(prefix)):

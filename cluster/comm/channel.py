@@ -2,24 +2,24 @@
 
 In every collective each host also writes to the next host and hears from the one before. If any
 two hosts disagree about a call, two neighbours do, so the disagreement cannot turn into a hang.
-A wait ends when the channel is closed: after a failure or a death, or once `hangs` finds a hang.
+A wait ends when the channel is closed: after a failure or a death, or on a hang.
 """
 
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from cluster.comm.failure import Failure
-from cluster.comm.mailbox import Mailbox, ReleasedError
-from cluster.comm.routes import FAN
+from cluster.comm.group import Group
+from cluster.comm.mailbox import Mailbox, Message
+from cluster.comm.peers import Peers, call_all
 from cluster.core.callers import user_line
 from cluster.core.errors import Error, FailedPreconditionError, InvalidArgumentError
-from cluster.runtime.hangs import Wait, by_host
-from cluster.runtime.transport import Message, Transport, call_all
+from cluster.core.routes import FAN
+from cluster.core.wording import by_host
 
 T = TypeVar("T")
 END = "the end of its function"
@@ -40,14 +40,13 @@ class Call:
         return f"called {self.signature}" + (f" at {self.line}" if self.line else "")
 
 
-class Channel:
-    def __init__(self, name: str, run: int, host: int, mailbox: Mailbox, peers: Transport) -> None:
-        self.name, self.run, self.host, self.count = name, run, host, peers.count
-        self.line: str | None = None  # set where calls are made away from the user's thread
+class Channel(Group):
+    def __init__(self, name: str, run: int, host: int, mailbox: Mailbox, peers: Peers) -> None:
+        self.name, self.run, self.rank, self.size = name, run, host, peers.count
         self._mailbox, self._peers = mailbox, peers
         self._calls: deque[Call] = deque(maxlen=_CALLS_REMEMBERED)
         self._sequence = 0
-        self._waiting_in: Call | None = None
+        self.waiting_in: Call | None = None
         self._broken: Error | None = None
         self._surveys: dict[int, str] = {}
         self._surveying = threading.Lock()
@@ -57,15 +56,15 @@ class Channel:
     ) -> dict[int, Any]:
         """Send to some hosts and receive from some. Every host calls it, with one signature."""
         self._mailbox.check_open(self.run, self.name)
-        if self.count == 1:
+        if self.size == 1:
             return {}
         sequence = self._post(signature, sends)
-        senders = {(self.host - 1) % self.count, *sources}
-        self._waiting_in = self._calls[-1]
+        senders = {(self.rank - 1) % self.size, *sources}
+        self.waiting_in = self._calls[-1]
         try:
             arrived = self._mailbox.take((self.run, self.name, sequence), signature, senders)
         finally:
-            self._waiting_in = None
+            self.waiting_in = None
         if any(message.signature != signature for message in arrived.values()):
             self._broken = self._disagreement(sequence)
             raise self._broken
@@ -73,7 +72,7 @@ class Channel:
 
     def announce(self, signature: str) -> None:
         """Take a turn without waiting, so that a host in any other call sees the disagreement."""
-        if self.count > 1:
+        if self.size > 1:
             self._post(signature, {})
 
     def _post(self, signature: str, sends: Mapping[int, Any]) -> int:
@@ -82,8 +81,8 @@ class Channel:
         sequence = self._sequence = self._sequence + 1
         self._calls.append(Call(sequence, signature, self.line or user_line()))
         self._mailbox.pass_on_to((self.run, self.name, sequence))
-        for peer, payload in {(self.host + 1) % self.count: None, **sends}.items():
-            message = Message(self.run, self.name, sequence, self.host, signature, payload)
+        for peer, payload in {(self.rank + 1) % self.size: None, **sends}.items():
+            message = Message(self.run, self.name, sequence, self.rank, signature, payload)
             self._peers.send(peer, message)
         return sequence
 
@@ -93,64 +92,40 @@ class Channel:
         except Exception as error:
             raise InvalidArgumentError(
                 f"what host {message.sender} sent in {message.signature} could not be loaded on "
-                f"host {self.host}: {error!r}. Install what it needs on every node, or send plain "
+                f"host {self.rank}: {error!r}. Install what it needs on every node, or send plain "
                 "data"
             ) from error
 
     def broadcast(self, signature: str, value: T, root: int = 0) -> T:
         """Whoever has the value passes it on, so that a large one does not swamp the root."""
-        place, holders = (self.host - root) % self.count, 1
+        place, holders = (self.rank - root) % self.size, 1
         while True:
-            reach = min(holders * FAN, self.count)
+            reach = min(holders * FAN, self.size)
             heirs = range(place + holders, reach, holders) if place < holders else ()
-            sources = [(root + place % holders) % self.count] if holders <= place < reach else []
-            sends = {(root + heir) % self.count: value for heir in heirs}
+            sources = [(root + place % holders) % self.size] if holders <= place < reach else []
+            sends = {(root + heir) % self.size: value for heir in heirs}
             [value] = self.exchange(signature, sends, sources).values() or [value]
-            if (holders := reach) == self.count:
+            if (holders := reach) == self.size:
                 return value
 
     def gather(self, signature: str, value: T) -> list[T]:
         """Every host's value on host 0, and nothing on the others."""
-        if self.host != 0:
+        if self.rank != 0:
             self.exchange(signature, {0: value}, ())
             return []
         return [value, *self.exchange(signature, {}, self._others()).values()]
 
     def scatter(self, signature: str, values: Sequence[T]) -> T:
         """This host's entry of host 0's `values`."""
-        if self.host == 0:
+        if self.rank == 0:
             self.exchange(signature, {peer: values[peer] for peer in self._others()}, ())
             return values[0]
         own: T = self.exchange(signature, {}, [0])[0]
         return own
 
-    def barrier(self, signature: str = "barrier()") -> None:
-        self.gather(signature, None)
-        self.broadcast(signature, None)
-
-    def on_first_host(self, signature: str, work: Callable[[], T]) -> T:
-        """Host 0 does `work`; every host gets its result or its error."""
-        outcome = self.broadcast(signature, self._attempt(work) if self.host == 0 else None)
-        if isinstance(outcome, Failure):
-            raise outcome.original()
-        return outcome  # type: ignore[return-value]
-
-    def on_every_host(self, signature: str, work: Callable[[], T]) -> T:
-        """Each host does `work`. If any fails, all raise the error of the lowest that did."""
-        outcome = self._attempt(work)
-        failures = self.gather(signature, outcome if isinstance(outcome, Failure) else None)
-        if first := self.broadcast(signature, next(filter(None, failures), None)):
-            raise first.original()
-        assert not isinstance(outcome, Failure)
-        return outcome
-
     def end(self) -> None:
         """The last collective, which shows up a host that returned while others still call."""
         self.exchange(END, {}, ())
-
-    def current_wait(self) -> Wait | None:
-        call = self._waiting_in
-        return None if call is None else Wait(str(call), call.sequence)
 
     def call_at(self, sequence: int) -> Call | None:
         return next((call for call in list(self._calls) if call.sequence == sequence), None)
@@ -164,19 +139,11 @@ class Channel:
             return self._surveys[sequence]
 
     def _others(self) -> list[int]:
-        return [peer for peer in range(self.count) if peer != self.host]
-
-    def _attempt(self, work: Callable[[], T]) -> T | Failure:
-        try:
-            return work()
-        except ReleasedError:
-            raise
-        except Exception as error:
-            return Failure.of(error, self.host)
+        return [peer for peer in range(self.size) if peer != self.rank]
 
     def _shared_survey(self, sequence: int) -> str:
         """Every host may want one at the same moment, so in a large job host 0 makes it for all."""
-        if self.count > FAN:
+        if self.size > FAN:
             with suppress(Error):
                 answers = self._peers.call(
                     "survey", {0: (self.name, sequence)}, 2 * INSPECT_TIMEOUT
@@ -204,7 +171,7 @@ class Channel:
         try:
             return call_all(self._peers, method, *arguments, timeout=INSPECT_TIMEOUT)
         except Error:
-            return [self._ask_one(host, method, arguments) for host in range(self.count)]
+            return [self._ask_one(host, method, arguments) for host in range(self.size)]
 
     def _ask_one(self, host: int, method: str, arguments: tuple[Any, ...]) -> Any:
         try:

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any, Self
 
 from cluster.core.callers import is_in, is_own
-from cluster.core.errors import DeadlineExceededError, Error, UnavailableError
+from cluster.core.errors import Error, UnavailableError
 
 _OS_ERROR_FIELDS = ("errno", "strerror", "filename")
 _HOST = "_podslice_host"
@@ -20,6 +20,10 @@ class LostError(UnavailableError):
 
 class TerminatedError(LostError):
     """A worker was sent SIGTERM."""
+
+
+class ReleasedError(UnavailableError):
+    """This host stopped waiting because another one failed. It is never the first cause."""
 
 
 def host_of(error: BaseException) -> int | None:
@@ -71,13 +75,6 @@ class Failure:
 
     def summary(self) -> str:
         return f"host {self.host} raised {self.kind}: {self.message.partition(chr(10))[0]}"
-
-
-def still_busy(host: int, stack: str, timeout: float) -> DeadlineExceededError:
-    return DeadlineExceededError(
-        f"after {timeout:g} s, host {host} is still in the function of a run that failed. "
-        f"Close this job and start a new one. The host is here:\n{stack}"
-    )
 
 
 def _pickle_each(values: dict[Any, Any], dumps: Any) -> dict[Any, bytes]:

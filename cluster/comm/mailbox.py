@@ -2,13 +2,20 @@
 
 import threading
 from collections.abc import Set
+from typing import Any, NamedTuple
 
-from cluster.core.errors import UnavailableError
-from cluster.runtime.transport import Message
+from cluster.comm.failure import ReleasedError
 
 
-class ReleasedError(UnavailableError):
-    """This host stopped waiting because another one failed. It is never the first cause."""
+class Message(NamedTuple):
+    """One host's share of one collective."""
+
+    run: int
+    channel: str
+    sequence: int
+    sender: int
+    signature: str
+    payload: Any
 
 
 class Mailbox:

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from cluster.comm.communicator import Communicator
-from cluster.comm.routes import plan_stages
 from cluster.core.dtypes import Array
-from cluster.layout import Block
+from cluster.core.routes import plan_stages
 
-Chunk: TypeAlias = tuple[int, Block]  # the host that makes its total, and the block that it is of
+Chunk: TypeAlias = tuple[
+    int, tuple[int, ...]
+]  # the host that makes its total, and the block that it is of
 Combine: TypeAlias = Callable[[list[Array]], Array]
 # Past this, a message costs less than copying its content once more.
 _MOST_BYTES_PASSED_ON = 256 << 10

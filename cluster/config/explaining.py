@@ -7,7 +7,14 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from cluster.config.document import Document
-from cluster.config.models import CheckpointsConfig, ContextConfig, HostRange, JobConfig, Section
+from cluster.config.models import (
+    BestConfig,
+    CheckpointsConfig,
+    ContextConfig,
+    HostRange,
+    JobConfig,
+    Section,
+)
 from cluster.config.problems import MAX_SHOWN, KeyPath, Problem, closest, did_you_mean, dotted
 from cluster.config.values import wrong
 
@@ -15,6 +22,7 @@ _SECTIONS: dict[KeyPath, type[Section]] = {
     (): JobConfig,
     ("hosts",): HostRange,
     ("checkpoints",): CheckpointsConfig,
+    ("checkpoints", "keep_best"): BestConfig,
     ("context",): ContextConfig,
 }
 _OTHER_WORDS = {
@@ -41,6 +49,7 @@ _EXAMPLES = {
     "mesh": "{data: 2, model: -1}",
     "args": "{steps: 200}",
     "checkpoints": "{directory: runs/mine}",
+    "keep_best": "{metric: loss, count: 2}",
     "env": "{NAME: value}",
     "runtime_env": "{pip: [einops]}",
     "resources": "{CPU: 1}",
@@ -88,17 +97,23 @@ def _reason(finding: ErrorDetails, path: KeyPath) -> str:
         case "extra_forbidden":
             return _unknown_key(path)
         case "missing":
-            return f"this key is required, as in {path[0]}: {_EXAMPLES[str(path[0])]}"
+            return (
+                f"this key is required, as in {_example_for(path)}: {_EXAMPLES[_example_for(path)]}"
+            )
         case "literal_error":
             choices = re.findall("'([^']*)'", context["expected"])
             return wrong(context["expected"], value) + did_you_mean(value, choices)
         case "dict_type" | "model_type":
-            return wrong(f"keys and values, as in {_EXAMPLES[str(path[0])]}", value)
+            return wrong(f"keys and values, as in {_EXAMPLES[_example_for(path)]}", value)
         case "greater_than_equal":
             return wrong(f"{context['ge']} or more", value)
         case "less_than_equal":
             return wrong(f"at most {context['le']:,}", value)
     return finding["msg"]
+
+
+def _example_for(path: KeyPath) -> str:
+    return "keep_best" if path[:2] == ("checkpoints", "keep_best") else str(path[0])
 
 
 def _unknown_key(path: KeyPath) -> str:

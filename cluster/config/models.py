@@ -33,10 +33,17 @@ class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
+class BestConfig(Section):
+    metric: values.Filled
+    count: values.Positive = 1
+    mode: Literal["min", "max"] = "min"
+
+
 class CheckpointsConfig(Section):
     directory: values.Filled
     keep: values.Positive | None = None
     keep_every: values.Positive | None = None
+    keep_best: BestConfig | None = None
     may_change: values.ArgumentNames = ()
 
 

@@ -98,6 +98,11 @@ def name_of(dtype: DType) -> str:
     return "string" if isinstance(dtype, np.dtype) and dtype == STRING else str(dtype)
 
 
+def is_float(dtype: np.dtype[Any]) -> bool:
+    """Whether it is a real floating-point type, of any width."""
+    return "float" in dtype.name
+
+
 def is_half(dtype: np.dtype[Any]) -> bool:
     """Whether a supported dtype is float16 or bfloat16."""
     return dtype.itemsize == 2 and dtype.kind not in "iu"
@@ -136,6 +141,13 @@ def as_dtype(value: Any) -> DType:
             return from_code(_CODES[native])
     known = ", ".join(sorted(_CODES_BY_NAME.keys() - {"object", *map(str, Opaque)}))
     raise InvalidArgumentError(f"{value!r} is not a supported dtype: use one of {known}")
+
+
+def as_array_dtype(value: Any) -> np.dtype[Any]:
+    """`as_dtype`, for what must be the dtype of an array."""
+    if isinstance(dtype := as_dtype(value), Opaque):
+        raise InvalidArgumentError(f"a {dtype} holds no array")
+    return dtype
 
 
 def as_array(value: Any) -> Array:

@@ -43,3 +43,17 @@ class ResourceExhaustedError(Error):
 
 class InternalError(Error):
     """The system contradicts itself."""
+
+
+class Naming:
+    """Says which tensor a refusal is about. A generator would cost more than most tensors do."""
+
+    def __init__(self, verb: str, name: str) -> None:
+        self._verb, self._name = verb, name
+
+    def __enter__(self) -> None:
+        return
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, InvalidArgumentError | UnimplementedError):
+            raise type(error)(f"cannot {self._verb} {self._name!r}: {error}") from None

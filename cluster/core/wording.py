@@ -1,6 +1,6 @@
 """Small helpers for messages."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import groupby
 
 
@@ -32,3 +32,14 @@ def byte_size(size: float) -> str:
         if size < 1000:
             break
     return f"{size:.1f} {unit}"
+
+
+def by_host(texts: Mapping[int, str], form: str) -> str:
+    """One `form` for each distinct text, with the hosts that have it."""
+    hosts_by_text: dict[str, list[int]] = {}
+    for host, text in sorted(texts.items()):
+        hosts_by_text.setdefault(text, []).append(host)
+    return "\n".join(
+        form.format(hosts=numbered("host", hosts), text=text.rstrip())
+        for text, hosts in hosts_by_text.items()
+    )

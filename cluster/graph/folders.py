@@ -13,7 +13,7 @@ from cluster.core import errors
 from cluster.core.protos.saved_model_pb2 import SaverDef
 from cluster.core.wording import some
 from cluster.graph.model import Graph
-from cluster.storage.files import URL, replace_file, storage_for, temporary, write_new_file
+from cluster.storage.files import DISK, URL, replace_file, storage_for, temporary, write_new_file
 from cluster.storage.posix import explained
 
 MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
@@ -53,7 +53,7 @@ def write_model(g: Graph, directory: str, name: str, content: bytes) -> None:
             _sync(target)
             return
         _check_target(target, source, g.checkpoint)
-        storage_for(directory).make_directories(str(target.parent))
+        DISK.make_directories(str(target.parent))
         staged = Path(temporary(str(target)))
         staged.mkdir()
         try:
@@ -95,7 +95,8 @@ def _copy_checkpoint(source: str, prefix: str, made: list[str]) -> None:
             raise errors.AlreadyExistsError(
                 f"{new} belongs to another checkpoint: move that away, or choose another name"
             )
-    storage_for(prefix).make_directories(os.path.dirname(prefix))
+    if not URL.match(prefix):
+        DISK.make_directories(os.path.dirname(prefix))
     for old, new in copies.items():
         if not os.path.lexists(new):
             made.append(staged := temporary(new))
@@ -209,4 +210,4 @@ def _swap(staged: Path, target: Path) -> None:
 
 
 def _sync(path: Path) -> None:
-    storage_for(str(path)).sync(str(path))
+    DISK.sync(str(path))

@@ -4,9 +4,9 @@ import logging
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,12 @@ from ray.util.scheduling_strategies import (
     PlacementGroupSchedulingStrategy,
 )
 
-from actors import file_server, save_task, system, transport, worker
+from actors import file_server, system, transport, worker
 from actors.hosts import DEATHS, RayHosts, as_finished, death
 from cluster.backends.jax_system import Hardware
+from cluster.checkpoint.commit.fence import CommitFence
 from cluster.checkpoint.directory.lease import Holder
+from cluster.checkpoint.distributed.committer import Committer
 from cluster.comm.failure import LostError
 from cluster.config import JobConfig
 from cluster.core import wording
@@ -32,7 +34,6 @@ from cluster.job.monitor import Member, Monitor
 from cluster.job.output import Relay
 from cluster.job.placement import Reservation, reserve
 from cluster.job.status import Status
-from cluster.runtime.fence import CommitFence
 from cluster.runtime.host_config import HostConfig
 from cluster.runtime.paths import Paths
 
@@ -91,7 +92,7 @@ class Attempt:
         """On the driver's node, so that it is lost only when the driver is."""
         here = NodeAffinitySchedulingStrategy(self._driver_node, soft=False)
         options = {"name": self._name, "namespace": system.NAMESPACE, "scheduling_strategy": here}
-        with _refusals_explained():  # the save task needs the workers' credentials and packages
+        with _refusals_explained():  # its commits need the workers' credentials and packages
             made = _System.options(num_cpus=0, runtime_env=_runtime_env(self._asked), **options)
             return self._own(made.remote(self._status.file))
 
@@ -100,8 +101,8 @@ class Attempt:
         self.system  # noqa: B018  (`podslice status` asks it)
 
     def _start(self, config: JobConfig, paths: Paths) -> None:
-        office = CommitFence(str(logs_folder() / f"{self._stem}.office"), config.hang_timeout)
-        self._cleanup.callback(office.end)
+        fence = CommitFence(str(logs_folder() / f"{self._stem}.fence"), config.hang_timeout)
+        self._cleanup.callback(fence.close)
         reserved = reserve(config, self._deadline, self._tell_of_lack)
         self._cleanup.callback(reserved.release)
         self.config = config = reserved.config
@@ -116,10 +117,10 @@ class Attempt:
         ]
         # Ray starts few processes at a time, and the workers have more to import.
         self.system  # noqa: B018
-        lender = link = None
+        server = link = None
         if set(self.nodes) != {self._driver_node}:
-            lender = self._own(_start_file_server(config, self._driver_node))
-            link = file_server.RayFileServer(lender, config.hang_timeout)
+            server = self._own(_start_file_server(config, self._driver_node))
+            link = file_server.RayFileServer(server, config.hang_timeout)
         pids = self._wait("the process", [actor.pid.remote() for actor in workers])
         self.relay = Relay(workers, stems, self.nodes)
         self._cleanup.callback(self.relay.close)
@@ -139,18 +140,10 @@ class Attempt:
             for host, actor in enumerate(workers)
         ]
         threads = self._wait("the context", joining)
-        if lender is not None:
-            _wait_for_file_server(lender, self._timeout, self._deadline)
+        if server is not None:
+            _wait_for_file_server(server, self._timeout, self._deadline)
         memory = str(logs_folder() / f"{self._name}.podslice-contact")
-        saves = save_task.Settings(
-            own.hosts,
-            config.hang_timeout,
-            own.directory_spec(paths),
-            self._holder,
-            memory,
-            link,
-            office.path,
-        )
+        saves = partial(Committer, self._holder, fence.path, memory)
         topology, system_pid = self._initialize(workers, saves)
         members = [Member(workers[i], self.nodes[i], pids[order[i]]) for i in range(len(order))]
         coordinator = Member(self.system, self._driver_node, system_pid)
@@ -188,7 +181,9 @@ class Attempt:
         processes = self._wait("JAX", starting)
         return sorted(range(len(workers)), key=processes.__getitem__)
 
-    def _initialize(self, workers: list[Any], saves: save_task.Settings) -> tuple[Topology, int]:
+    def _initialize(
+        self, workers: list[Any], saves: Callable[[], Committer]
+    ) -> tuple[Topology, int]:
         """The topology, and the system actor's process."""
         planned = self.config.topology.to_bytes()
         try:
@@ -231,15 +226,14 @@ class Attempt:
 
     def release_hosts(self) -> None:
         """For when the system actor cannot."""
-        for actor in self.hosts.workers:
-            actor.control.remote("abort", None, "the job has lost an actor", True)
+        self.hosts.release(None, "the job has lost an actor", host_died=True)
 
     def finish(self) -> None:
         """Wait for the saves under way, give up the directory's lease, and retire."""
         with self._cleanup:
             self.wait_for_saves("shut_down")
             with suppress(RayError):
-                ray.get(self.system.save_task.remote("close"), timeout=_SETTLE_SECONDS)
+                ray.get(self.system.commit.remote("close"), timeout=_SETTLE_SECONDS)
 
     def wait_for_saves(self, method: str = "settle") -> None:
         """After a few seconds, only while one is being written: a stuck host joins no save."""

@@ -93,7 +93,7 @@ class Controller(RayGang):
         self._stop: Fault | None = None
         self._lock, self._closed = threading.RLock(), threading.Event()
         name = f"{config.job_name}-{uuid.uuid4().hex[:12]}"
-        self._holder = Holder.here(name, config.name)
+        self._holder = Holder.here(name, f"the job {config.name!r}")
         super().__init__(name, Shipper(str(config.folder), bool(config.program), []), config)
         with ExitStack() as cleanup:
             cleanup.callback(self._closed.set)
@@ -192,18 +192,18 @@ class Controller(RayGang):
         if self._stop is not None:
             return Stopping(attempt, self._stop)
         try:
-            outcome = self._take_turn_of(attempt, [work] * len(attempt.nodes), may_interrupt=True)
+            report = self._take_turn_of(attempt, [work] * len(attempt.nodes), may_interrupt=True)
         except _Abandoned as run:
             return self._after(attempt, run.fault)
         except LostError as loss:
             return self._after(attempt, Fault(Cause.DEATH, loss))
-        for host in outcome.terminated[:1]:
+        for host in report.terminated[:1]:
             attempt.monitor.ask_to_leave(terminated(host))
-        if outcome.failure is not None:
+        if (outcome := report.outcome).failure is not None:
             return self._after(attempt, Fault(Cause.PROGRAM_ERROR, outcome.failure.located()))
         if outcome.left_early and (notice := attempt.monitor.notice) is not None:
             return self._after(attempt, notice)
-        return Finished(self._results(outcome))
+        return Finished(self._results(report))
 
     def _after(self, attempt: Attempt | None, met: Fault, deadline: float | None = None) -> State:
         """The state that a fault leads to."""
@@ -280,14 +280,14 @@ class Controller(RayGang):
 
     def _take_turn_of(
         self, attempt: Attempt, work: Sequence[Work], may_interrupt: bool
-    ) -> system.Outcome:
+    ) -> system.RunReport:
         if (earlier := attempt.monitor.fault) is not None and earlier.cause is Cause.HANG:
             attempt.monitor.fault = None
         self._status.update(state="running")
         try:
             call = self._begin_turn(work)
             self._wait_for(call, attempt, may_interrupt)
-            outcome: system.Outcome = self._answer(call)
+            report: system.RunReport = self._answer(call)
         except (KeyboardInterrupt, _Abandoned):
             attempt.system.abort.remote("the driver has ended the run")
             attempt.relay.catch_up()
@@ -298,9 +298,9 @@ class Controller(RayGang):
             raise
         finally:
             self._status.update(state="idle")
-        sizes = outcome.output_sizes if outcome.failure is None else None
-        attempt.relay.catch_up(sizes)
-        return outcome
+        sizes = {host: each.output_sizes for host, each in report.outcome.heard.items()}
+        attempt.relay.catch_up(sizes if report.outcome.failure is None else None)
+        return report
 
     def _wait_for(self, call: Any, attempt: Attempt, may_interrupt: bool) -> None:
         """Until the run ends, the monitor finds a fault, or the program is deaf to a notice."""

@@ -8,7 +8,7 @@ class Cause(Enum):
     """In rising order: of two that meet, the later one counts."""
 
     PROGRAM_ERROR = auto()
-    DEATH = auto()  # of a worker, its node, or the system actor with the save task
+    DEATH = auto()  # of a worker, its node, or the system actor
     FREEZE = auto()
     HANG = auto()
     WORKER_SIGTERM = auto()

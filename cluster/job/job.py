@@ -6,6 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, Self
 
+from cluster.checkpoint.distributed.renaming import Rename
+from cluster.checkpoint.distributed.report import SaveReport
+from cluster.checkpoint.distributed.restoring import Missing
 from cluster.config import JobConfig, load_config
 from cluster.config.loading import escaped_for_ray
 from cluster.core import dtypes
@@ -20,8 +23,6 @@ from cluster.runtime import work
 from cluster.runtime.host_config import HostConfig
 from cluster.runtime.in_process import ThreadGang
 from cluster.runtime.paths import Paths
-from cluster.runtime.restorer import Missing
-from cluster.runtime.save_task import SaveReport
 from cluster.runtime.worker import Worker
 
 
@@ -120,11 +121,13 @@ class Job:
         path: str | os.PathLike[str],
         sharding: ShardingRules = None,
         *,
+        rename: Rename = None,
+        cast: bool = False,
         missing: Missing = "error",
     ) -> None:
         """Make a named variable of every tensor there. No variable changes if this fails."""
         source = (self._paths().for_reading(path),)
-        options = {"sharding": sharding, "missing": missing}
+        options = {"sharding": sharding, "rename": rename, "cast": cast, "missing": missing}
         self._everywhere(partial(work.call, Worker.restore, source, options))
 
     def close(self) -> None:

@@ -35,19 +35,19 @@ class RayGang:
         return self.config
 
     def run_users(self, work: Work) -> list[Any]:
-        outcome = self._answer(self._begin_turn([work] * self.config.host_count))
-        if outcome.left_early:
+        report = self._answer(self._begin_turn([work] * self.config.host_count))
+        if report.outcome.left_early:
             raise UnavailableError(
                 "the function left early, since should_stop() was true. Only the driver's own Job "
                 "can start it again"
             )
-        return self._results(outcome)
+        return self._results(report)
 
     def close(self) -> None:
         """A copy owns nothing."""
 
     def _begin_turn(self, work: Sequence[Work]) -> Any:
-        """The call that gives the run's `Outcome`."""
+        """The call that gives the run's `RunReport`."""
         if worker.serving == self.name:
             raise FailedPreconditionError(
                 "a job's own workers cannot give it work, since it would wait for them: "
@@ -57,10 +57,10 @@ class RayGang:
         references = {key: put_work(each) for key, each in distinct.items()}
         return self._ask("run", self._shipper.code(), [references[id(each)] for each in work])
 
-    def _results(self, outcome: system.Outcome) -> list[Any]:
-        if outcome.failure is not None:
-            raise outcome.failure.located()
-        return list(ray.get(outcome.results))
+    def _results(self, report: system.RunReport) -> list[Any]:
+        if report.outcome.failure is not None:
+            raise report.outcome.failure.located()
+        return list(ray.get(report.results))
 
     def _ask(self, method: str, *arguments: Any) -> Any:
         if self._system is None:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from cluster.runtime.fence import CommitFence, is_held
+from cluster.storage.locks import FileLock
 
 _SUFFIX = ".podslice-status"
 _ANSWER_SECONDS = 10.0
@@ -17,7 +17,7 @@ _ANSWER_SECONDS = 10.0
 class Status:
     def __init__(self, folder: Path, job_id: str, name: str) -> None:
         self.file = str(folder / f"{job_id}{_SUFFIX}")
-        self._alive = CommitFence(f"{self.file}.alive", 0)
+        self._alive = FileLock.take(f"{self.file}.alive")
         self._lock = threading.Lock()
         self._fields: dict[str, Any] = {
             "name": name,
@@ -42,7 +42,8 @@ class Status:
                     os.replace(f"{self.file}.new", self.file)
 
     def close(self) -> None:
-        self._alive.end()
+        if self._alive is not None:
+            self._alive.release()
         Path(self.file).unlink(missing_ok=True)
 
 
@@ -54,7 +55,7 @@ def on_this_machine() -> list[dict[str, Any]]:
         for ray_folder in ("podslice-*", "ray"):
             for file in Path(root).glob(f"{ray_folder}/session_2*/logs/*{_SUFFIX}"):
                 with suppress(OSError, ValueError):  # another user's, or one that has just ended
-                    if is_held(f"{file}.alive"):
+                    if FileLock.is_held(f"{file}.alive"):
                         jobs[file.name] = json.loads(file.read_bytes())
     return list(jobs.values())
 

@@ -9,10 +9,10 @@ from itertools import product
 from operator import itemgetter
 from typing import Self, TypeAlias
 
-from cluster.comm.routes import FAN
 from cluster.core import boxes
 from cluster.core.boxes import Box
 from cluster.core.dtypes import Shape
+from cluster.core.routes import FAN
 from cluster.layout.hosts import Hosts
 from cluster.layout.layout import Block, Layout
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypeAlias
 
-from cluster.comm.routes import FAN
+from cluster.core.routes import FAN
 from cluster.layout.hosts import Hosts
 from cluster.layout.layout import Block, Layout
 

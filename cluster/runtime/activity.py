@@ -11,7 +11,7 @@ import psutil
 from cluster.runtime.interrupt import frames_of
 
 if TYPE_CHECKING:
-    from cluster.backends.jax_waits import XlaWatch
+    from cluster.backends.backend import Backend
 
 _BUSY_CORES = 0.1  # an idle worker of Ray's takes about 0.03
 _SAMPLES_PER_TIMEOUT = 20
@@ -27,10 +27,10 @@ class Sample(NamedTuple):
 class Activity:
     """Samples this process and its children. That is not free, so a sample stands for a while."""
 
-    def __init__(self, hang_timeout: float, xla: "XlaWatch | None" = None) -> None:
+    def __init__(self, hang_timeout: float, backend: "Backend | None" = None) -> None:
         period = hang_timeout / _SAMPLES_PER_TIMEOUT
         self._period = min(max(period, _SHORTEST_SECONDS), _LONGEST_SECONDS)
-        self._xla = xla
+        self._backend = backend
         self._time, self._cpu = time.monotonic(), time.process_time()
         self._sample = Sample()
 
@@ -40,8 +40,8 @@ class Activity:
             own, others = time.process_time(), _cpu_of_children()
             is_busy = own + others - self._cpu > _BUSY_CORES * elapsed
             self._sample = Sample(is_busy)
-            if self._xla is not None:
-                self._sample = Sample(*self._xla.look(frames_of(thread), is_busy))
+            if self._backend is not None:
+                self._sample = Sample(*self._backend.look(frames_of(thread), is_busy))
             self._time, self._cpu = time.monotonic(), time.process_time() + others
         return self._sample
 

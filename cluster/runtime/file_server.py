@@ -1,4 +1,4 @@
-"""The keeper: the process on the driver's node that lends its disks to hosts that lack them.
+"""Serves the driver node's disks to hosts with no shared file system.
 
 A job has one only if some host is on another node.
 """
@@ -17,8 +17,9 @@ T = TypeVar("T")
 
 
 class FileServerLink(Protocol):
-    """The keeper, from any node. A call raises what the keeper raised, UnavailableError if it has
-    died, or DeadlineExceededError.
+    """The file server, from any node.
+
+    A call raises what the server raised, UnavailableError if it has died, or DeadlineExceededError.
     """
 
     def call(self, method: str, *arguments: Any) -> Any:
@@ -56,8 +57,7 @@ class FileServer:
         return function(*arguments)
 
     def expect(self, paths: Sequence[str]) -> None:
-        """A job saves one checkpoint at a time, so what is still open belongs to a dead save."""
-        self.dismiss(list(self._incoming))
+        """These files may be written, until they are dismissed."""
         self._incoming.update({path: _Incoming() for path in paths})
 
     def dismiss(self, paths: Sequence[str]) -> None:
@@ -78,10 +78,6 @@ class FileServer:
         with self._expected(path) as file:
             assert file.sink is not None
             file.sink.sync()
-
-    def look(self, question: str, path: str) -> Any:
-        """The answer of a method of `Storage` that takes a path and changes nothing."""
-        return getattr(storage_for(path), question)(path)
 
     def describe(self, path: str) -> tuple[int, Hashable]:
         with closing(storage_for(path).open(path)) as source:

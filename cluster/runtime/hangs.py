@@ -5,7 +5,7 @@ a host that it waits for has done some work in that time.
 """
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -85,7 +85,7 @@ class HangDetector:
             return None
         waits = {host: wait.text for host, (wait, _) in self._waits.items() if host not in late}
         self._waits.clear()
-        seen = by_host(waits, "{hosts} {text}").replace("\n", "; ")
+        seen = wording.by_host(waits, "{hosts} {text}").replace("\n", "; ")
         limit = f"hang_timeout ({self._timeout:g} s)"
         if idle != suspects:
             limit = f"{BUSY_FACTOR} times {limit}"
@@ -108,16 +108,5 @@ class HangDetector:
 def hang_error(verdict: str, stacks: Sequence[str]) -> DeadlineExceededError:
     return DeadlineExceededError(
         f"{verdict}\nIf that is normal for this program, raise hang_timeout. The hosts are here:\n"
-        + by_host(dict(enumerate(stacks)), "{hosts}:\n{text}")
-    )
-
-
-def by_host(texts: Mapping[int, str], form: str) -> str:
-    """One `form` for each distinct text, with the hosts that have it."""
-    hosts_by_text: dict[str, list[int]] = {}
-    for host, text in sorted(texts.items()):
-        hosts_by_text.setdefault(text, []).append(host)
-    return "\n".join(
-        form.format(hosts=wording.numbered("host", hosts), text=text.rstrip())
-        for text, hosts in hosts_by_text.items()
+        + wording.by_host(dict(enumerate(stacks)), "{hosts}:\n{text}")
     )

@@ -5,39 +5,31 @@ import inspect
 import pickle
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import numpy as np
-
-from cluster.backends.jax_system import places_of
+from cluster.backends.backend import Backend
 from cluster.backends.virtual import VirtualChips
-from cluster.checkpoint.formats.bundle.writer import Destination
+from cluster.checkpoint.checkpointer import Checkpointer
+from cluster.checkpoint.distributed.saver import Saver
 from cluster.comm.channel import Call, Channel
-from cluster.comm.failure import Failure
-from cluster.comm.mailbox import Mailbox, ReleasedError
+from cluster.comm.failure import Failure, ReleasedError
+from cluster.comm.mailbox import Mailbox, Message
 from cluster.config.references import load_reference
 from cluster.core.errors import Error, InvalidArgumentError
 from cluster.eager import Context, CustomDevice
 from cluster.eager.site import Site
-from cluster.runtime import probes
 from cluster.runtime.activity import Activity
-from cluster.runtime.checkpoints import Checkpoints
-from cluster.runtime.disks import Disks
 from cluster.runtime.hangs import Pulse, Wait
 from cluster.runtime.host_config import HostConfig
 from cluster.runtime.interrupt import Interrupted, interrupt, stack_of
+from cluster.runtime.job_group import JobGroup
 from cluster.runtime.paths import Paths
 from cluster.runtime.run import MAIN, SAVES, CurrentRun, Run
-from cluster.runtime.save_task import Orders, Written
-from cluster.runtime.saver import Saver
-from cluster.runtime.transport import Message, Transport
+from cluster.runtime.transport import Transport
 from cluster.runtime.worker import Worker
-from cluster.spmd import MeshDevice
-
-if TYPE_CHECKING:
-    from cluster.backends.jax_state import JaxState
 
 # After another host's failure, a program has this long to reach a save that the others began.
 _GRACE_SECONDS = 2.0
@@ -56,23 +48,17 @@ class Host(VirtualChips):
         index: int,
         paths: Paths,
         peers: Transport,
+        backend: Backend,
         neighbours: int = 0,
-        jax_devices: Sequence[Any] = (),
     ) -> None:
-        """`jax_devices` are those of the whole job, by host. NumPy has none."""
-        self._hosts = config.hosts
-        each = self._hosts.devices_each
-        places = places_of(jax_devices) if jax_devices else None
+        self._hosts, self._backend = config.hosts, backend
+        each, places = self._hosts.devices_each, backend.places()
         own = places and places[index * each : (index + 1) * each]
         super().__init__(config.job_name, index, config.chips, own)
-        self._jax_devices = jax_devices
-        self._jax: JaxState | None = None
         self.config, self.index = config, index
         self.threads = config.threads(neighbours or self._hosts.count)
         self.code_folder = config.folder  # elsewhere on a node that got the code shipped
         self._paths, self._peers = paths, peers
-        self._directory = paths.for_writing(config.directory) if config.directory else None
-        self.disks = Disks(peers.keeper, self._hosts.count, self._directory)
         self._mailbox, self._current = Mailbox(), CurrentRun(peers.shares_memory)
         self._worker: Worker | None = None
         self._lock = threading.Lock()
@@ -88,7 +74,7 @@ class Host(VirtualChips):
                 result = self._call_user(work)
             finally:
                 run.thread = None
-            ending = run.saver.end()
+            ending = run.end_saves()
             assert self._worker is not None
             self._worker._end_run()
             run.saver.wait()
@@ -103,19 +89,18 @@ class Host(VirtualChips):
 
     def _begin(self, number: int) -> Run:
         self.settle()
-        timeout = self.config.hang_timeout
         channels = {
             name: Channel(name, number, self.index, self._mailbox, self._peers)
             for name in (MAIN, SAVES)
         }
-        saver = Saver(channels[SAVES], channels[MAIN], self._peers, self._hosts, timeout)
+        saver = Saver()
         with self._lock:
             if (last := self._current.run) is not None:
                 self._mailbox.close(last.number, SAVES, "the run is over")
                 self._mailbox.forget_before(last.number)
             run = self._current.run = Run(number, channels, saver, threading.get_ident())
             if self._aborted >= number:
-                saver.end()
+                run.end_saves()
         return run
 
     def _call_user(self, work: Callable[["Host", Worker], Any]) -> Any:
@@ -133,7 +118,7 @@ class Host(VirtualChips):
             if "only works in main thread" in str(error):
                 error.args = (f"{error}. {_SIGNAL_CURE}",)
             raise
-        return result if self._jax is None else self._jax.for_driver(result)
+        return self._backend.for_driver(result)
 
     def _build_worker(self) -> Worker:
         config, options = self.config, dict(self.config.context)
@@ -146,37 +131,17 @@ class Host(VirtualChips):
             _site=Site(self.index, self._hosts.count, self._path_for_writing),
         )
         prefix = context.host_cpu.removesuffix("CPU:0")
-        device = self._mesh_device()
+        mesh = config.mesh(self.index)
+        device = self._backend.mesh_device(mesh, self._hosts, self.index, self._current)
         context.register_custom_device(f"{prefix}MESH:0", device)
         for kind, entry in config.custom_devices.items():
             context.register_custom_device(f"{prefix}{kind}:0", self._custom_device(*entry))
-        checkpoints = Checkpoints(
-            self._directory,
-            device,
-            self._current,
-            self.disks,
-            self._peers,
-            config.retention.keep_every,
-            config.hang_timeout,
-            self._jax,
-        )
-        return Worker(
-            self.topology, device, self._current, self._paths, checkpoints, self.disks, self._jax
-        )
-
-    def _mesh_device(self) -> MeshDevice:
-        mesh = self.config.mesh(self.index)
-        if not self._jax_devices:
-            return MeshDevice(mesh, self._hosts, self.index, self._current)
-        from jax.sharding import Mesh as JaxMesh
-
-        from cluster.backends.jax_device import JaxMeshDevice
-        from cluster.backends.jax_state import JaxState
-
-        grid = np.array(self._jax_devices).reshape(tuple(mesh.axes.values()))
-        jax_mesh = JaxMesh(grid, tuple(mesh.axes))
-        self._jax = JaxState(mesh, jax_mesh)
-        return JaxMeshDevice(mesh, self._hosts, self.index, self._current, jax_mesh)
+        group = JobGroup(config, self._paths, device, self._backend, self._current, self._peers)
+        checkpoints = None
+        if config.directory is not None:
+            directory, allowed = self._paths.for_writing(config.directory), config.owner.may_change
+            checkpoints = partial(Checkpointer, directory, may_change=allowed, **config.retention)
+        return Worker(self.topology, device, self._current, self._backend, group, checkpoints)
 
     def _path_for_writing(self, path: str) -> str:
         if self.index == 0:
@@ -222,7 +187,8 @@ class Host(VirtualChips):
             deadline = time.monotonic() + _GRACE_SECONDS
             while run.thread is not None and time.monotonic() < deadline:
                 time.sleep(0.01)
-            run.saver.settle()
+            run.end_saves()
+            run.saver.settle(is_heard=self.index == 0)
 
     def shut_down(self) -> None:
         self.settle()
@@ -230,26 +196,9 @@ class Host(VirtualChips):
             self._mailbox.close(run.number, SAVES, "the job is over")
         if self._worker is not None:
             self._worker.context.close()
-        self.disks.close()
 
     def deliver(self, message: Message) -> None:
         self._mailbox.deliver(message)
-
-    def answer_probe(self, probe: str, reply: str) -> None:
-        probes.answer(probe, reply)
-
-    def warn_unshared(self, directory: str, hosts: Collection[int]) -> None:
-        self.disks.warn_unshared(directory, hosts)
-
-    def write_bundles(self, orders: Orders, relayed: bool, seeks_nans: bool) -> Written:
-        """With `relayed`, the files are on the driver's node."""
-        targets = {
-            part: Destination(*map(self.disks.relayed, part)) if relayed else part
-            for part in orders
-        }
-        own, with_nans = {targets[part]: blocks for part, blocks in orders.items()}, set[str]()
-        sizes = self._current.get().saver.write_bundles(own, with_nans if seeks_nans else None)
-        return Written({part.data: sizes[target] for part, target in targets.items()}, with_nans)
 
     def call_at(self, channel: str, sequence: int) -> Call | None:
         run = self._current.run
@@ -272,9 +221,12 @@ class Host(VirtualChips):
         is_busy, xla_wait = activity.sample(run.thread)
         saver, wait = run.saver, None
         if run.number > self._aborted:
-            wait = run.channels[MAIN].current_wait() or saver.current_wait()
             if xla_wait is not None:
                 wait = Wait("waited inside XLA", xla_wait, is_in_xla=True)
+            elif (call := run.channels[MAIN].waiting_in) is not None:
+                wait = Wait(str(call), call.sequence)
+            elif (prefix := saver.awaited()) is not None:
+                wait = Wait(f"waited for the save of {prefix}", saver.started)
         return Pulse(
             wait,
             is_finished=run.thread is None and wait is None and not saver.is_saving,
@@ -293,7 +245,7 @@ def _stop(run: Run) -> None:
     started = time.monotonic()
     while (thread := run.thread) is not None:
         if time.monotonic() - started > _GRACE_SECONDS:
-            run.saver.end()
+            run.end_saves()
             interrupt(thread)
         time.sleep(0.05)
-    run.saver.end()
+    run.end_saves()

@@ -7,12 +7,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 from cluster.backends.jax_system import Hardware
 from cluster.checkpoint.directory.owner import Owner
-from cluster.checkpoint.directory.retention import Retention
-from cluster.checkpoint.directory.run_directory import DirectorySpec
 from cluster.eager.threads import Threads
 from cluster.layout import Mesh
 from cluster.layout.hosts import Hosts
-from cluster.runtime.paths import Paths
 
 if TYPE_CHECKING:
     from cluster.config import JobConfig
@@ -29,7 +26,7 @@ class HostConfig:
     args: dict[str, Any]
     directory: str | None  # of the checkpoints
     owner: Owner
-    retention: Retention
+    retention: dict[str, Any]  # the arguments of Checkpointer that say what is kept
     hang_timeout: float
     context: dict[str, Any]  # Context's arguments
     custom_devices: dict[str, tuple[str, dict[str, Any]]]  # by type: what makes it, and from what
@@ -54,7 +51,7 @@ class HostConfig:
             owner=Owner.of(
                 config.program, str(config.folder), config.args, kept.may_change if kept else ()
             ),
-            retention=Retention(kept.keep, kept.keep_every) if kept else Retention(),
+            retention=kept.model_dump(include={"keep", "keep_every", "keep_best"}) if kept else {},
             hang_timeout=config.hang_timeout,
             context=context,
             custom_devices={k: (v.device, v.args) for k, v in config.device_configs.items()},
@@ -63,11 +60,6 @@ class HostConfig:
     @property
     def hosts(self) -> Hosts:
         return Hosts(self.hardware.hosts, self.hardware.devices_each)
-
-    def directory_spec(self, paths: Paths) -> DirectorySpec | None:
-        if self.directory is None:
-            return None
-        return DirectorySpec(paths.for_writing(self.directory), self.owner, self.retention)
 
     def mesh(self, host: int | None = None) -> Mesh:
         """The job's mesh as `host` sees it. The driver has no local devices."""

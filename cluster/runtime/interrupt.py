@@ -8,7 +8,16 @@ from types import FrameType
 from cluster.core.callers import is_in, is_own
 
 # Code that holds locks or files, where an exception out of nowhere could do harm.
-_DELICATE = ("cluster.runtime", "cluster.checkpoint", "ray", "threading", "logging", "importlib")
+_DELICATE = (
+    "cluster.runtime",
+    "cluster.checkpoint",
+    "cluster.comm",
+    "cluster.storage",
+    "ray",
+    "threading",
+    "logging",
+    "importlib",
+)
 
 
 class Interrupted(BaseException):

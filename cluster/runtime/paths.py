@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cluster.config.naming import needs_name
 from cluster.core.errors import InvalidArgumentError
-from cluster.storage.files import URL
+from cluster.storage.files import is_url
 
 log = logging.getLogger("podslice")
 
@@ -65,10 +65,6 @@ class Paths:
         if ".." in full.parts and not _RAY_COPY.fullmatch(str(full)):
             full = full.parent.resolve() / full.name
         return str(full)
-
-
-def is_url(path: str) -> bool:
-    return URL.match(path) is not None
 
 
 def _exists(path: str) -> bool:

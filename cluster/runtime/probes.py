@@ -10,8 +10,7 @@ import secrets
 from collections.abc import Sequence
 from contextlib import closing, suppress
 
-from cluster.checkpoint.formats.bundle.names import index_file, prefix_of
-from cluster.checkpoint.formats.safetensors.reader import INDEX_SUFFIX, SUFFIX
+from cluster.checkpoint.formats.bundle.names import prefix_of
 from cluster.core.errors import Error
 from cluster.storage.files import read_range, storage_for
 
@@ -40,10 +39,20 @@ def is_seen(probe: str) -> bool:
         return False
 
 
-def answer(probe: str, reply: str) -> None:
+def answer(probe: str, host: int) -> None:
     """Seeing is not enough to save: a mount may be read-only, or an overlay that keeps writes."""
     if is_seen(probe):
-        _touch(reply)
+        _touch(f"{probe}-{host}")
+
+
+def unanswered(probe: str | None, hosts: int) -> list[int]:
+    """The hosts whose answers have not appeared. It removes the probe and the others' answers."""
+    if probe is None:
+        return list(range(hosts))
+    missing = [host for host in range(hosts) if not is_seen(f"{probe}-{host}")]
+    for file in (probe, *(f"{probe}-{host}" for host in range(hosts))):
+        remove(file)
+    return missing
 
 
 def _touch(path: str) -> bool:
@@ -54,29 +63,13 @@ def _touch(path: str) -> bool:
     return True
 
 
-def files_of(checkpoint: str) -> list[str]:
-    """The files that the reader with this path reads. Of V1 shards, which have checksums, none."""
-    directory, own = os.path.split(checkpoint)
-    storage = storage_for(checkpoint)
-    try:
-        names = storage.names_in(directory)
-    except Error:  # a directory may let its files be read, but not listed
-        names = [own, index_file(own)]
-    files = (
-        os.path.join(directory, name)
-        for name in names
-        if own in (name, prefix_of(name)) or (own.endswith(INDEX_SUFFIX) and name.endswith(SUFFIX))
-    )
-    return list(filter(storage.is_file, files))
-
-
-def fingerprint(files: Sequence[str], with_index: bool) -> bytes:
-    """Covers sizes, a bundle's index if asked, and samples of the formats that have none."""
+def fingerprint(files: Sequence[str]) -> bytes:
+    """Covers sizes, a bundle's index, and samples of the formats that have none."""
     digest = hashlib.blake2b(digest_size=16)
     for file in files:
         with closing(storage_for(file).open(file)) as source:
             digest.update(source.size.to_bytes(8))
-            if with_index and file.endswith(".index"):
+            if file.endswith(".index"):
                 step = _SAMPLE_BYTES
             elif prefix_of(file) is None:
                 step = max(_SAMPLE_BYTES, source.size // _SAMPLES)

@@ -1,12 +1,13 @@
 """The state of one host during one call of `job.run`."""
 
 from collections.abc import Collection, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
+from cluster.checkpoint.distributed.saver import Saver
 from cluster.comm.channel import Channel
 from cluster.core.errors import FailedPreconditionError
-from cluster.runtime.saver import Saver
 
 MAIN, SAVES = "main", "saves"
 
@@ -20,6 +21,10 @@ class Run:
     declared: set[str] = field(default_factory=set)  # variables that this run made or restored
     listens: bool = False  # whether it has called should_stop
     has_stopped: bool = False  # whether that has been true
+
+    def end_saves(self) -> Future[None]:
+        """Take no more. A host that still starts one then gets an error, not a hang."""
+        return self.saver.end(self.channels[SAVES].end)
 
 
 class CurrentRun:

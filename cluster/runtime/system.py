@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from cluster.comm.failure import LostError
+from cluster.comm.peers import HostGroup, call_all
 from cluster.core.device_name import DeviceName
 from cluster.core.errors import InternalError, InvalidArgumentError
 from cluster.core.topology import Topology
-from cluster.runtime.transport import HostGroup, call_all
 
 SYSTEM_DEVICE = "TPU_SYSTEM"
 

@@ -1,35 +1,37 @@
 """The object that a user's program gets on each host."""
 
-import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from cluster.backends.backend import Backend
+from cluster.checkpoint import calls
+from cluster.checkpoint.checkpointer import Checkpointer
+from cluster.checkpoint.distributed.renaming import Rename
+from cluster.checkpoint.distributed.report import SaveReport
+from cluster.checkpoint.distributed.restoring import Missing, Options
 from cluster.comm.channel import END
 from cluster.core import dtypes
-from cluster.core.collector import no_full_collections
 from cluster.core.dtypes import Shape
-from cluster.core.errors import AlreadyExistsError, FailedPreconditionError, InvalidArgumentError
+from cluster.core.errors import (
+    AlreadyExistsError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    Naming,
+)
 from cluster.core.topology import Topology
 from cluster.eager import Tensor
 from cluster.layout import Layout, Sharding
 from cluster.layout.choose import ShardingRules
-from cluster.runtime.checkpoints import Checkpoints
-from cluster.runtime.disks import Disks
 from cluster.runtime.host_collectives import HostCollectives
-from cluster.runtime.named_variables import NamedVariables
-from cluster.runtime.paths import Paths
-from cluster.runtime.restorer import Missing, Restorer
-from cluster.runtime.run import MAIN, CurrentRun
-from cluster.runtime.save_task import SaveReport
-from cluster.runtime.snapshot import Naming, Snapshot
+from cluster.runtime.job_group import JobGroup
+from cluster.runtime.run import CurrentRun
 from cluster.spmd import MeshDevice, Variable
 from cluster.spmd.local_parts import from_local_parts
 from cluster.spmd.shared_blocks import compare_shared_blocks
+from cluster.storage.paths import PathLike
 
 if TYPE_CHECKING:
     import jax
-
-    from cluster.backends.jax_state import JaxState
 
 
 class Worker(HostCollectives):
@@ -40,26 +42,31 @@ class Worker(HostCollectives):
         topology: Topology,
         device: MeshDevice,
         current: CurrentRun,
-        paths: Paths,
-        checkpoints: Checkpoints,
-        disks: Disks,
-        jax: "JaxState | None" = None,
+        backend: Backend,
+        group: JobGroup,
+        make_checkpointer: Callable[..., Checkpointer] | None,
     ) -> None:
         super().__init__(device.host, device.hosts.count, current, device.replicas)
         self.topology, self.mesh, self.context = topology, device.mesh, device.context
-        self.variables = NamedVariables(device.variables)
-        self.checkpoints = checkpoints
-        self._device, self._paths, self._disks = device, paths, disks
-        self._jax = jax
+        self.variables = group.variables
+        self._device, self._backend, self._save_group = device, backend, group
+        self._checkpoints = None if make_checkpointer is None else make_checkpointer(group=self)
+
+    @property
+    def checkpoints(self) -> Checkpointer:
+        """Of the launch file's `checkpoints.directory`."""
+        if self._checkpoints is None:
+            raise FailedPreconditionError(
+                "this job has no checkpoint directory: add `checkpoints: {directory: runs/NAME}` "
+                "to the launch file"
+            )
+        return self._checkpoints
 
     @property
     def jax_mesh(self) -> "jax.sharding.Mesh":
         """`mesh` for plain JAX programs: the same axes, and the same devices in the same order."""
-        if self._jax is None:
-            raise FailedPreconditionError(
-                "a job on NumPy has no jax_mesh: add `backend: jax` to the launch file"
-            )
-        return self._jax.jax_mesh
+        mesh: jax.sharding.Mesh = self._backend.jax_mesh
+        return mesh
 
     def __repr__(self) -> str:
         return f"<Worker {self.index} of {self.count} on {self.mesh}>"
@@ -114,53 +121,33 @@ class Worker(HostCollectives):
         """A mesh tensor from the part of it that this host holds. Collective."""
         return from_local_parts(self._device, part, sharding)
 
-    @no_full_collections()
-    def save(self, prefix: str | os.PathLike[str], state: Any = None) -> SaveReport:
+    def save(self, prefix: PathLike, state: Any = None) -> SaveReport:
         """Save `state`, or the named variables, and wait until it is durable. Collective."""
-        target = self._paths.for_saving(prefix)
-        if self.index == 0:
-            self._paths.announce(prefix)
-        state = self._device.variables if state is None else state
-        snapshot = Snapshot.of(state, self._device, self._jax)
-        return self._current.get().saver.start(target, snapshot).result()
+        return calls.save(prefix, state, group=self)
 
     def restore(
         self,
-        path: str | os.PathLike[str],
+        path: PathLike,
         like: Any = None,
         *,
         sharding: ShardingRules = None,
+        rename: Rename = None,
+        cast: bool = False,
         missing: Missing = "error",
     ) -> Any:
-        """Return a nest like `like`; without one, fill the named variables. Collective.
+        """`checkpoint.restore`; without `like`, it fills the named variables. Collective.
 
-        `sharding` lays out the variables: "auto", or a dict from name patterns to shardings.
-        A variable or a leaf that is not stored is an error, unless `missing` is "keep".
+        `sharding` lays those out: "auto", or a dict from name patterns to shardings.
         """
         if like is not None and sharding is not None:
             raise InvalidArgumentError("`like` already gives the shardings: leave `sharding` out")
-        run = self._current.get()
-        run.saver.wait()
-        source = self._paths.for_writing(path)
-        if self._paths.is_moved(path):
-            source = self._disks.at_keeper(source, self._paths.for_reading, os.fspath(path))
-        restorer = Restorer(
-            self._device,
-            run.channels[MAIN],
-            self._disks,
-            source,
-            self._jax,
-            exact=False,
-            missing=missing,
+        return calls.restore_path(
+            self._save_group, path, like, Options(rename, cast, missing, sharding=sharding)
         )
-        if like is not None:
-            return restorer.like(like)
-        filled = restorer.into_variables(sharding, self.variables.to_fill(run.declared))
-        run.declared.update(filled)
-        self.variables.note_restore(
-            source, () if missing == "keep" else self.variables.keys() - filled
-        )
-        return None
+
+    def export(self, folder: PathLike, state: Any = None, **options: Any) -> None:
+        """`checkpoint.export` of `state`, or of the named variables. Collective."""
+        calls.export(folder, state, group=self, **options)
 
     def _begin_run(self) -> None:
         self._device.replicas.reset()

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from cluster.checkpoint.pieces.checksum import fingerprint
 from cluster.comm.communicator import Communicator
 from cluster.core import boxes, dtypes
 from cluster.core.boxes import Box
@@ -23,7 +24,7 @@ from cluster.spmd.collectives import Collectives
 from cluster.spmd.plans import Plans
 from cluster.spmd.replica_check import ReplicaCheck
 from cluster.spmd.rules import RULES
-from cluster.spmd.shards import Shards, fingerprint
+from cluster.spmd.shards import Shards
 from cluster.spmd.site import Site
 from cluster.spmd.variable import Variable
 
@@ -108,10 +109,10 @@ class MeshDevice(CustomDevice):
     ) -> Tensor:
         """Lay out a tensor anew, or cut this host's blocks from a whole array, called `what`."""
         if isinstance(value, Tensor):
-            layout = self._layout_for(sharding, value.shape)
+            layout = self.layout_for(sharding, value.shape)
             return self._produce(value.shape, layout, lambda: value)
         array = dtypes.as_array(value)
-        layout = self._layout_for(sharding, array.shape)
+        layout = self.layout_for(sharding, array.shape)
         tensor = self.build(
             lambda at: array[boxes.index(boxes.of_slices(at))], array.shape, array.dtype, layout
         )
@@ -120,7 +121,7 @@ class MeshDevice(CustomDevice):
             self.shards_of(tensor).lineage = lineage
         return tensor
 
-    def _layout_for(self, sharding: Sequence[str | None], shape: Shape) -> Layout:
+    def layout_for(self, sharding: Sequence[str | None], shape: Shape) -> Layout:
         """`Layout.for_shape`, which checks each tuple only once for a rank."""
         try:
             return self._checked[sharding, len(shape)]
@@ -129,6 +130,9 @@ class MeshDevice(CustomDevice):
         if type(sharding) is tuple:
             self._checked[sharding, len(shape)] = layout
         return layout
+
+    def check_layout(self, layout: Layout, shape: Shape) -> None:
+        """Raises if this device cannot hold a tensor so."""
 
     def gather(self, shards: Shards) -> Array:
         if not shards.is_whole:
@@ -156,7 +160,7 @@ class MeshDevice(CustomDevice):
             self._thread.wanted = outer
 
     def _produce(self, shape: Shape, layout: Any, compute: Callable[[], Tensor]) -> Tensor:
-        sharding = self._layout_for(layout.sharding, shape).sharding
+        sharding = self.layout_for(layout.sharding, shape).sharding
         with self.wanting(shape, sharding):
             tensor = compute()
             if self.holds(tensor) and tensor.layout.sharding == sharding:

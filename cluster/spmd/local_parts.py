@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from cluster.checkpoint.pieces.checksum import fingerprint
 from cluster.core import boxes, dtypes
 from cluster.core.boxes import Box
 from cluster.core.dtypes import Array, Shape
@@ -11,7 +12,6 @@ from cluster.eager import Tensor
 from cluster.layout import Layout
 from cluster.layout.hosts import Hosts
 from cluster.spmd.device import MeshDevice
-from cluster.spmd.shards import fingerprint
 
 
 def from_local_parts(device: MeshDevice, value: Any, sharding: Sequence[str | None]) -> Tensor:

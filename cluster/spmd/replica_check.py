@@ -20,13 +20,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from cluster.checkpoint.pieces.checksum import fingerprint
 from cluster.comm.communicator import Communicator
 from cluster.core import dtypes
 from cluster.core.callers import user_line
 from cluster.core.dtypes import Array, Shape
 from cluster.core.errors import InvalidArgumentError
 from cluster.eager import Tensor
-from cluster.spmd.shards import fingerprint
 
 CURE = (
     "Every host must pass the same values: give random numbers a seed, or use "
@@ -64,6 +64,9 @@ class Report:
             if not in_step or theirs.turns == ours.turns:
                 return f"{what} ({ours.first}) at {line}"
         return None
+
+    def explain(self, other: "Report") -> str:
+        return f"{self.cause(other)}. {CURE}"
 
     def cause(self, other: "Report") -> str:
         """The likeliest reason why two hosts' lineages differ."""

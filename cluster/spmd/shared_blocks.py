@@ -2,12 +2,13 @@
 
 from functools import lru_cache
 
+from cluster.checkpoint.pieces.checksum import fingerprint
 from cluster.core.callers import user_line
 from cluster.core.errors import InvalidArgumentError
 from cluster.layout import Block, Layout
 from cluster.layout.hosts import Hosts
 from cluster.spmd.device import MeshDevice
-from cluster.spmd.shards import Shards, fingerprint
+from cluster.spmd.shards import Shards
 
 
 def compare_shared_blocks(device: MeshDevice, shards: Shards, what: str) -> None:

@@ -21,11 +21,7 @@ class Source(Protocol):
 
 
 class Sink(Protocol):
-    """A new file.
-
-    Where the storage can rename, several threads may write to it at once, each at its own offsets.
-    Elsewhere the writes come in order, and `sync` ends them.
-    """
+    """A new file. Unless its storage takes any order, writes follow on, and `sync` ends them."""
 
     def expect(self, total: int) -> None:
         """A promise, before any write, that each of `total` bytes will be written once."""
@@ -36,3 +32,32 @@ class Sink(Protocol):
         """Returns once all that was written is durable."""
 
     def close(self) -> None: ...
+
+
+class Files(Protocol):
+    """What reading a checkpoint, and writing one part of it, need."""
+
+    @property
+    def takes_any_order(self) -> bool:
+        """Whether several threads may write to one new file at once, each at its own offsets."""
+
+    def open(self, path: str) -> Source: ...
+
+    def create(self, path: str) -> Sink:
+        """Makes a new file, atomically, or raises AlreadyExistsError."""
+
+
+class Storage(Files, Protocol):
+    """A file system or an object store. Renames, links, syncs and locks are `LocalDisk`'s alone."""
+
+    def is_file(self, path: str) -> bool: ...
+
+    def is_directory(self, path: str) -> bool: ...
+
+    def names_in(self, directory: str) -> list[str]: ...
+
+    def canonical(self, path: str) -> str:
+        """The spelling that all paths to one place share."""
+
+    def discard(self, path: str) -> None:
+        """Removes a file if it can. Never raises, so that cleaning up hides no other error."""

@@ -4,12 +4,10 @@ import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from cluster.core import errors
-
-if TYPE_CHECKING:
-    from cluster.storage.uploads import Part
+from cluster.storage.parts import Part
 
 T = TypeVar("T")
 
@@ -43,7 +41,7 @@ class Transfer(Protocol):
     def parallel(self) -> bool:
         """Whether parts may be sent at once, and so out of order."""
 
-    def send(self, number: int, part: "Part") -> None: ...
+    def send(self, number: int, part: Part) -> None: ...
 
     def complete(self) -> None: ...
 

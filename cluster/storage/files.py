@@ -1,14 +1,13 @@
-"""The one interface through which checkpoints touch files. Its failures are podslice's errors."""
+"""Reads and writes whole files, on whichever storage a path names."""
 
 import os
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
-from typing import Protocol
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 
 from cluster.core.errors import ResourceExhaustedError
 from cluster.core.memory import check_fits
-from cluster.storage.base import Sink, Source
+from cluster.storage.base import Files, Sink, Source, Storage
 from cluster.storage.buckets import ReplacedError
 from cluster.storage.object_store import ObjectSource, ObjectStore
 from cluster.storage.posix import DiskSource, LocalDisk
@@ -17,55 +16,22 @@ URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _REREADS = 10
 
 
-class Storage(Protocol):
-    @property
-    def can_rename(self) -> bool:
-        """False for object stores, whose files appear whole and never move."""
-
-    def open(self, path: str) -> Source: ...
-
-    def create(self, path: str) -> Sink:
-        """Makes a new file, atomically, or raises AlreadyExistsError."""
-
-    def is_file(self, path: str) -> bool: ...
-
-    def is_directory(self, path: str) -> bool: ...
-
-    def names_in(self, directory: str) -> list[str]: ...
-
-    def canonical(self, path: str) -> str:
-        """The spelling that all paths to one place share."""
-
-    def make_directories(self, path: str) -> None:
-        """Makes a directory and its parents, durably."""
-
-    def rename(self, source: str, target: str) -> None:
-        """Replaces `target` atomically."""
-
-    def link(self, source: str, target: str) -> bool:
-        """Gives a file a second, new name. False where the storage cannot."""
-
-    def sync(self, path: str) -> None:
-        """Makes a file's bytes, or a directory's names, durable."""
-
-    def discard(self, path: str) -> None:
-        """Removes a file if it can. Never raises, so that cleaning up hides no other error."""
-
-    def discard_if_empty(self, directory: str) -> None: ...
-
-    def lock(self, directory: str) -> AbstractContextManager[None]:
-        """Keeps other holders out, where the storage has locks. Ends if the holder dies."""
-
-
-_LOCAL_DISK = LocalDisk()
+DISK = LocalDisk()
 _OBJECT_STORE = ObjectStore()
-MOUNTS: dict[str, Storage] = {}  # by the start of the paths that each holds, such as "name://"
+
+
+def is_url(path: str) -> bool:
+    return URL.match(path) is not None
 
 
 def storage_for(path: str) -> Storage:
     """The storage that holds `path`, which has been through `paths.as_path`."""
-    mounted = (storage for root, storage in list(MOUNTS.items()) if path.startswith(root))
-    return next(mounted, _OBJECT_STORE if URL.match(path) else _LOCAL_DISK)
+    return _OBJECT_STORE if is_url(path) else DISK
+
+
+def locked(path: str) -> AbstractContextManager[None]:
+    """Keeps other holders out, on a file system. An object store has no locks."""
+    return nullcontext() if is_url(path) else DISK.lock(path)
 
 
 def expect_reads(source: Source, offset: int, size: int) -> None:
@@ -103,9 +69,9 @@ def size_of_file(path: str) -> int:
         return source.size
 
 
-def write_new_file(path: str, content: bytes) -> None:
+def write_new_file(path: str, content: bytes, files: Files | None = None) -> None:
     """The bytes are durable on return. The name is not, until its directory is synced."""
-    with closing(storage_for(path).create(path)) as sink:
+    with closing((files or storage_for(path)).create(path)) as sink:
         sink.write_at(0, [content])
         sink.sync()
 
@@ -131,9 +97,9 @@ class Appender:
 @contextmanager
 def writing(path: str) -> Iterator[Appender]:
     """Makes or replaces a file of any size, atomically and durably, if the block ends cleanly."""
-    storage, directory = storage_for(path), os.path.dirname(path)
-    if isinstance(storage, ObjectStore):
-        with closing(storage.replace(path)) as upload:
+    storage, directory = DISK, os.path.dirname(path)
+    if is_url(path):
+        with closing(_OBJECT_STORE.replace(path)) as upload:
             yield Appender(upload)
             upload.sync()
         return

@@ -13,7 +13,7 @@ from fsspec.spec import AbstractBufferedFile
 from cluster.core import errors
 from cluster.storage import buckets
 from cluster.storage.buckets import ABSENT, Failure, Stat, retried
-from cluster.storage.uploads import PART_BYTES, Part
+from cluster.storage.parts import PART_BYTES, Part
 
 T = TypeVar("T")
 

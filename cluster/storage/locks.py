@@ -37,6 +37,18 @@ class FileLock:
                 raise
             lock.release(remove=False)
 
+    @classmethod
+    def is_held(cls, path: str) -> bool:
+        """Whether a live process has it. Nothing is made or taken."""
+        try:
+            with open(path, "rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except FileNotFoundError:
+            return False
+        except BlockingIOError:
+            return True
+        return False
+
     def release(self, remove: bool = True) -> None:
         descriptor, self._descriptor = self._descriptor, None
         _HELD.discard(self)

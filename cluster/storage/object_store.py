@@ -7,7 +7,7 @@ file of the next.
 
 import functools
 import os
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 
 from cluster.core import errors
 from cluster.storage.buckets import ABSENT, Buckets, Stat, UnsureError
@@ -91,7 +91,7 @@ class ObjectSource:
 
 
 class ObjectStore:
-    can_rename = False
+    takes_any_order = False
 
     def open(self, path: str) -> ObjectSource:
         buckets = buckets_for(path)
@@ -137,27 +137,6 @@ class ObjectStore:
     def canonical(self, path: str) -> str:
         return path.rstrip("/")
 
-    def make_directories(self, path: str) -> None:
-        pass
-
-    def rename(self, source: str, target: str) -> None:
-        raise errors.UnimplementedError(
-            f"cannot move {source} to {target}, since object stores cannot rename: "
-            "use `podslice ckpt convert` to copy a checkpoint"
-        )
-
-    def link(self, source: str, target: str) -> bool:
-        return False
-
-    def sync(self, path: str) -> None:
-        pass
-
     def discard(self, path: str) -> None:
         with suppress(errors.Error):
             buckets_for(path).delete(path)
-
-    def discard_if_empty(self, directory: str) -> None:
-        pass
-
-    def lock(self, directory: str) -> AbstractContextManager[None]:
-        return nullcontext()

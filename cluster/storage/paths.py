@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from cluster.core.errors import InvalidArgumentError
-from cluster.storage.files import MOUNTS, URL, storage_for
+from cluster.storage.files import URL, storage_for
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -17,8 +17,6 @@ def as_path(value: PathLike) -> str:
     path = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(path, str) or not path or "\0" in path:
         raise InvalidArgumentError(f"{value!r} is not a path: give one such as 'runs/ckpt-1'")
-    if path.startswith(tuple(MOUNTS)):
-        return path
     if url := URL.match(path):
         if url[0].lower() not in ("file://", "local://"):
             return _as_url(url[0].lower(), path[url.end() :])

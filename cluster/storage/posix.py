@@ -140,7 +140,7 @@ class _Sink:
 
 
 class LocalDisk:
-    can_rename = True
+    takes_any_order = True
 
     def open(self, path: str) -> DiskSource:
         return DiskSource(path)

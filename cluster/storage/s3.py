@@ -13,7 +13,7 @@ from s3fs import S3FileSystem
 from cluster.core import errors
 from cluster.storage import buckets
 from cluster.storage.buckets import ABSENT, Failure, Stat, retried
-from cluster.storage.uploads import Part
+from cluster.storage.parts import Part
 
 _STAMP = "podslice-write"  # metadata that tells a write of ours from another's
 _CLEANUP_ATTEMPTS = 3

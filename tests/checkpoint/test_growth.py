@@ -5,16 +5,16 @@ import threading
 
 import numpy as np
 import pytest
+from cluster.checkpoint.formats.bundle.excerpts import excerpts
+from cluster.runtime.restore_plan import Plan
 
 from cluster import Layout, Mesh, checkpoint
 from cluster.checkpoint.commit.transaction import begin
 from cluster.checkpoint.distributed.save_plan import TensorSpec, saving_spec
-from cluster.checkpoint.formats.bundle.excerpts import excerpts
 from cluster.checkpoint.formats.bundle.writer import Piece, write_parts
 from cluster.checkpoint.pieces.tiling import find_overlap
 from cluster.core import boxes
 from cluster.layout.hosts import Hosts
-from cluster.runtime.restore_plan import Plan
 
 
 def lines_run(function):

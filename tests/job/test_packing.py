@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from actors.packing import Sealed, pack, unpack
-from cluster.runtime.transport import Message
+from cluster.comm.mailbox import Message
 
 
 def carried(packed):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from cluster import errors, ops
-from cluster.comm.routes import FAN, plan_stages
+from cluster.core.routes import FAN, plan_stages
 from cluster.job.monitor import pulse_period
 from cluster.layout import Layout, Mesh, moves, teams
 from cluster.layout.hosts import Hosts

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 import ml_dtypes
 import numpy as np
 import pytest
+from cluster.runtime.disks import Disks
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -21,7 +22,6 @@ from cluster.checkpoint.directory import lease
 from cluster.checkpoint.directory.owner import OWNER_FILE, Owner, read_owner, write_owner
 from cluster.checkpoint.directory.retention import Retention
 from cluster.checkpoint.pieces import nans
-from cluster.runtime.disks import Disks
 
 PROGRAM = """
 import numpy as np

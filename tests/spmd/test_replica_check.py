@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from cluster import errors, ops
-from cluster.spmd.shards import fingerprint
+from cluster.checkpoint.pieces.checksum import fingerprint
 
 
 def own(worker, size=4):

@@ -21,7 +21,8 @@ from cluster.checkpoint.formats.bundle.names import data_file, index_file
 from cluster.checkpoint.formats.bundle.reader import decode_header
 from cluster.checkpoint.formats.bundle.table import Table
 from cluster.core import errors
-from cluster.storage.files import Storage, storage_for
+from cluster.storage.base import Storage
+from cluster.storage.files import DISK, storage_for
 from cluster.storage.locks import FileLock
 from cluster.storage.posix import LOCK_SUFFIX, explained
 
@@ -39,7 +40,7 @@ class Workspace:
     """One writer's files. Making one first clears what dead writers left in the directory."""
 
     def __init__(self, prefix: str) -> None:
-        self.prefix, self.storage = prefix, storage_for(prefix)
+        self.prefix, self.storage = prefix, DISK
         self._counts: set[int] = set()
         self.storage.make_directories(os.path.dirname(prefix))
         sweep(os.path.dirname(prefix))
@@ -99,7 +100,7 @@ def _clear_if_dead(directory: str, stem: str, name: str) -> None:
 
 
 def _clear(prefix: str, lock: FileLock, counts: Iterable[int]) -> None:
-    storage, cleared = storage_for(prefix), False
+    storage, cleared = DISK, False
     try:
         shutil.rmtree(f"{lock.path}.parts", ignore_errors=True)
         with suppress(errors.Error):

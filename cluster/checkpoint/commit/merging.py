@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from cluster.checkpoint.formats.bundle import slices
 from cluster.checkpoint.formats.bundle.entries import Listing, head
 from cluster.checkpoint.formats.bundle.reader import NATIVE_BIG_ENDIAN, Index
-from cluster.checkpoint.pieces.tiling import find_overlap
+from cluster.checkpoint.pieces.tiling import describe, find_overlap
 from cluster.core.errors import DataLossError, Error, InvalidArgumentError
 from cluster.storage.files import size_of_file
 
@@ -53,7 +53,7 @@ class MergedIndex:
                 stem = slices.piece_stem(key)  # pieces are reached through their tensor
                 for suffix in listing.suffixes:
                     if (piece := stem + suffix) in self._entries:
-                        box = slices.describe(listing.boxes[listing.suffixes.index(suffix)])
+                        box = describe(listing.boxes[listing.suffixes.index(suffix)])
                         raise InvalidArgumentError(
                             f"{index.prefix} repeats its piece {box}: save it once"
                         )
@@ -105,7 +105,7 @@ def _join(key: bytes, listings: list[Listing]) -> bytes:
     if pair := find_overlap([box for listing in listings for box in listing.boxes]):
         raise InvalidArgumentError(
             f"cannot merge tensor {slices.decode_name(key)!r}: its pieces "
-            f"{slices.describe(pair[0])} and {slices.describe(pair[1])} overlap. "
+            f"{describe(pair[0])} and {describe(pair[1])} overlap. "
             "Merge only the parts of one save"
         )
     return head(listings[0].code, listings[0].shape) + b"".join(each.listed for each in listings)

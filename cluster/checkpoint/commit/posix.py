@@ -17,7 +17,8 @@ from cluster.checkpoint.formats.bundle.names import data_file, index_file
 from cluster.checkpoint.formats.bundle.reader import NATIVE_BIG_ENDIAN, encode_index
 from cluster.checkpoint.pieces.threads import SPAN_BYTES
 from cluster.core import errors
-from cluster.storage.files import Storage, read_range, write_new_file
+from cluster.storage.base import Storage
+from cluster.storage.files import read_range, write_new_file
 
 
 def install(

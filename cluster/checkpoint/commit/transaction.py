@@ -13,7 +13,7 @@ from cluster.checkpoint.formats.bundle.writer import Destination
 from cluster.checkpoint.formats.foreign import is_torch_file
 from cluster.checkpoint.formats.safetensors.reader import INDEX_SUFFIX, SUFFIX
 from cluster.core.errors import InvalidArgumentError
-from cluster.storage.files import storage_for
+from cluster.storage.files import is_url
 from cluster.storage.paths import as_destination
 
 
@@ -35,7 +35,7 @@ def begin(prefix: str, parts: Sequence[str]) -> Transaction:
     """`parts` are distinct names. Their writers make each file durable before the commit."""
     prefix = as_destination(prefix)
     check_bundle_prefix(prefix)
-    if storage_for(prefix).can_rename:
+    if not is_url(prefix):
         return _Renaming(prefix, parts)
     return Uploading(prefix, len(parts))
 

@@ -15,7 +15,7 @@ from typing import NamedTuple, Protocol
 
 from cluster.core import errors
 from cluster.storage.buckets import ABSENT, UnsureError
-from cluster.storage.files import read_file, storage_for
+from cluster.storage.files import DISK, is_url, read_file
 from cluster.storage.locks import FileLock
 from cluster.storage.object_store import buckets_for
 from cluster.storage.posix import explained
@@ -31,14 +31,14 @@ _MAX_BYTES = 1 << 16
 
 
 class Holder(NamedTuple):
-    """A job. It keeps its `id` across restarts."""
+    """A job, which keeps its `id` across restarts, or a lone checkpointer."""
 
     id: str
     description: str
 
     @classmethod
-    def here(cls, id: str, name: str) -> "Holder":
-        return cls(id, f"the job {name!r} (process {os.getpid()} on {socket.gethostname()})")
+    def here(cls, id: str, what: str) -> "Holder":
+        return cls(id, f"{what} (process {os.getpid()} on {socket.gethostname()})")
 
     def encode(self) -> bytes:
         # S3 derives an object's version from its content, so no two renewals may be alike.
@@ -54,7 +54,7 @@ class Lease(Protocol):
 
 
 def lease_on(directory: str, holder: Holder) -> Lease:
-    kind = _FileLease if storage_for(directory).can_rename else _ObjectLease
+    kind = _ObjectLease if is_url(directory) else _FileLease
     return kind(os.path.join(directory, LEASE_FILE), holder)
 
 
@@ -74,7 +74,7 @@ def _decode(content: bytes) -> Holder:
 def _refusal(path: str) -> errors.Error:
     return errors.FailedPreconditionError(
         f"{_holder_of(path).description} is running and saves to {os.path.dirname(path)}, so this "
-        "job cannot: end that job, or give this one a directory of its own"
+        "one cannot: end or close that one, or give this one a directory of its own"
     )
 
 
@@ -90,7 +90,7 @@ class _FileLease:
                     raise _refusal(self._path)
                 return False
             self.release()
-            storage_for(self._path).make_directories(os.path.dirname(self._path))
+            DISK.make_directories(os.path.dirname(self._path))
             is_own = _holder_of(self._path).id == self._holder.id  # an attempt that is being killed
             self._lock = FileLock.take(self._path, EXPIRY_SECONDS if is_own else _EXIT_SECONDS)
         if self._lock is None:

@@ -1,4 +1,4 @@
-"""`podslice.json`: the proof of which checkpoints in a directory podslice saved there.
+"""`podslice.json`: the manifest of the checkpoints that podslice saved in a directory.
 
 An entry holds a name and the digest of its index, so it stays true when the directory moves, and
 stops being true when anyone else saves under that name. Entries are in the order of saving.
@@ -7,8 +7,10 @@ stops being true when anyone else saves under that name. Entries are in the orde
 import hashlib
 import json
 import logging
+import math
 import os
 import re
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
 
@@ -30,11 +32,27 @@ class Entry:
     shards: int
     damaged: bool = False  # a restore found it so
     doomed: bool = False  # its removal has begun, so data files may outlive the index
+    metrics: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         types = tuple(map(type, (self.digest, self.shards, self.damaged, self.doomed)))
         if types != (str, int, bool, bool) or not 0 <= self.shards <= _MAX_SHARDS:
             raise ValueError("an entry is not valid")
+        self.metrics = {name: float(value) for name, value in self.metrics.items()}
+
+
+@dataclass(frozen=True, slots=True)
+class Ranking:
+    """What makes one checkpoint better than another."""
+
+    metric: str
+    mode: str = "min"
+
+    def best_first(self, entries: Mapping[str, Entry]) -> list[str]:
+        """Those that have a number for the metric. Of equals, the one saved later comes first."""
+        values = {name: each.metrics.get(self.metric, math.nan) for name, each in entries.items()}
+        ranked = [name for name in reversed(values) if not math.isnan(values[name])]
+        return sorted(ranked, key=values.__getitem__, reverse=self.mode == "max")
 
 
 @dataclass(slots=True)
@@ -53,6 +71,7 @@ class Divergence:
 class Manifest:
     entries: dict[str, Entry] = field(default_factory=dict)
     divergences: list[Divergence] | None = None  # None if no save has looked for NaNs
+    ranking: Ranking | None = None  # that of the last save, for readers that name none
 
 
 def read_manifest(directory: str) -> Manifest:
@@ -66,6 +85,7 @@ def read_manifest(directory: str) -> Manifest:
         return Manifest(
             {name: Entry(**each) for name, each in entries if OWN_NAME.fullmatch(name)},
             None if found is None else [Divergence(**each) for each in found],
+            Ranking(**ranking) if (ranking := stored.get("ranking")) else None,
         )
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         log.warning("%s is damaged, so `keep` will leave the checkpoints saved so far", path)
@@ -75,6 +95,10 @@ def read_manifest(directory: str) -> Manifest:
 def write_manifest(directory: str, manifest: Manifest) -> None:
     stored = asdict(manifest)
     stored = {"checkpoints": stored.pop("entries"), **stored}
+    for entry in stored["checkpoints"].values():  # as text where JSON has no such number
+        entry["metrics"] = {
+            k: v if math.isfinite(v) else str(v) for k, v in entry["metrics"].items()
+        }
     replace_file(os.path.join(directory, MANIFEST_FILE), json.dumps(stored).encode())
 
 

@@ -1,6 +1,6 @@
 """A checkpoint directory as one job uses it: who may resume there, and who may save."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum
@@ -34,7 +34,7 @@ class RunDirectory:
     """It lives on the node whose copy counts. `memory` is a local file that outlasts a restart."""
 
     def __init__(self, spec: DirectorySpec, holder: Holder, memory: str | None = None) -> None:
-        self.path, self._owner, self._retention = spec.path, spec.owner, spec.retention
+        self.path, self.spec = spec.path, spec
         self._lease, self._memory = lease_on(spec.path, holder), memory
         self._contact = Contact.NONE
         if memory is not None:
@@ -50,7 +50,7 @@ class RunDirectory:
                 "storage again, or bring the directory back. To begin at step 0, start a new job"
             )
         if past.prefixes and (stored := read_owner(self.path)):
-            self._owner.check_reader(self.path, stored)
+            self.spec.owner.check_reader(self.path, stored)
         if self._contact == Contact.SAVED:  # a restart must not leave the directory to a rival
             self.claim()
         self._note(Contact.SAW_CHECKPOINT if past.prefixes else Contact.REACHED)
@@ -70,17 +70,20 @@ class RunDirectory:
         try:
             is_in_use = steps.has_checkpoints(self.path)
             if is_in_use and (stored := read_owner(self.path)):
-                self._owner.check_writer(self.path, stored)
-            write_owner(self.path, self._owner)
+                self.spec.owner.check_writer(self.path, stored)
+            write_owner(self.path, self.spec.owner)
         except BaseException:
             self._lease.release()
             raise
         self._note(Contact.REACHED)
 
-    def record(self, step: int, with_nans: Collection[str]) -> None:
+    def best(self) -> int:
+        return steps.best(self.path, self.spec.retention.ranking)
+
+    def record(self, step: int, with_nans: Collection[str], metrics: Mapping[str, float]) -> None:
         """Follows the commit of `step`, whose tensors `with_nans` hold NaNs."""
         self._note(Contact.SAVED)
-        steps.record(self.path, step, self._retention, with_nans)
+        steps.record(self.path, step, self.spec.retention, with_nans, metrics)
 
     def close(self) -> None:
         self._lease.release()

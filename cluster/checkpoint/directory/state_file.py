@@ -41,7 +41,6 @@ def write_state(directory: PathLike, latest: str, all_prefixes: Sequence[str]) -
         model_checkpoint_path=relative(latest),
         all_model_checkpoint_paths=map(relative, all_prefixes),
     )
-    storage.make_directories(folder)
     replace_file(path, text_format.MessageToString(state, as_utf8=True).encode())
 
 

@@ -7,9 +7,10 @@ next. So a crash at any point leaves a state file that names a whole checkpoint.
 import logging
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 
 from cluster.checkpoint.commit.debris import discard_data, live_count
 from cluster.checkpoint.directory.manifest import (
@@ -18,6 +19,7 @@ from cluster.checkpoint.directory.manifest import (
     Divergence,
     Entry,
     Manifest,
+    Ranking,
     digest_of,
     read_manifest,
     write_manifest,
@@ -27,8 +29,14 @@ from cluster.checkpoint.directory.state_file import STATE_FILE, read_state, writ
 from cluster.checkpoint.formats.bundle.names import data_file, index_file
 from cluster.checkpoint.formats.foreign import describe_foreign
 from cluster.core import wording
-from cluster.core.errors import DataLossError, Error, FailedPreconditionError, UnavailableError
-from cluster.storage.files import URL, storage_for
+from cluster.core.errors import (
+    DataLossError,
+    Error,
+    FailedPreconditionError,
+    NotFoundError,
+    UnavailableError,
+)
+from cluster.storage.files import DISK, URL, is_url, locked, storage_for
 
 log = logging.getLogger("podslice")
 _NUMBERED = re.compile(r"(.*)-([0-9]+)", re.DOTALL)
@@ -44,7 +52,7 @@ def step_of(prefix: str) -> int:
     match = _numbered(prefix)
     if match is None:
         raise FailedPreconditionError(
-            f"{prefix} does not end in a step number: read it with worker.restore instead"
+            f"{prefix} does not end in a step number: restore it by its path instead"
         )
     return int(match[2])
 
@@ -53,11 +61,17 @@ def _numbered(prefix: str) -> re.Match[str] | None:
     return _NUMBERED.fullmatch(_V1_SHARDS.sub("", os.path.basename(prefix)))
 
 
-def record(directory: str, step: int, retention: Retention, with_nans: Collection[str]) -> None:
+def record(
+    directory: str,
+    step: int,
+    retention: Retention,
+    with_nans: Collection[str] = (),
+    metrics: Mapping[str, float] | None = None,
+) -> None:
     """Makes the committed `step` the latest, and removes what has expired."""
     storage, name = storage_for(directory), name_of(step)
     prefix = os.path.join(directory, name)
-    with storage.lock(os.path.join(directory, STATE_FILE)):
+    with locked(os.path.join(directory, STATE_FILE)):
         names = set(storage.names_in(directory))
         manifest = read_manifest(directory)
         replaced = manifest.entries.pop(name, None)
@@ -76,27 +90,30 @@ def record(directory: str, step: int, retention: Retention, with_nans: Collectio
         divergences, onset = track(manifest.divergences, with_nans, earlier, is_sound)
         if onset is not None and onset.before:
             log.warning("DIVERGED: %s", _describe(onset, prefix))
-        entries[name] = Entry(digest, shards)
+        entries[name] = Entry(digest, shards, metrics=dict(metrics or {}))
         steps = [*map(step_of, earlier), step]
         expired = set(map(name_of, retention.expired(steps, lambda at: is_sound(name_of(at)))))
         expired -= {kept for each in divergences for kept in each.before}
+        if retention.ranking is not None:
+            ranked = retention.ranking.best_first({n: entries[n] for n in (*earlier, name)})
+            expired -= set(islice((n for n in ranked if is_sound(n)), retention.keep_best))
         for each, entry in list(entries.items()):
             if each in expired and digest_of(os.path.join(directory, each)) != entry.digest:
                 del entries[each]  # no longer what was saved here
             else:
                 entry.doomed = each in expired or index_file(each) not in names
-        manifest = Manifest(entries, divergences)
+        manifest = Manifest(entries, divergences, retention.ranking or manifest.ranking)
         write_manifest(directory, manifest)
         write_state(directory, name, [*_still_listed(directory, names, entries, name), name])
         try:
             _remove_doomed(directory, manifest)
-            if replaced is not None and replaced.damaged and storage.can_rename:
-                with storage.lock(prefix):  # a damaged index could not name its files to the commit
+            if replaced is not None and replaced.damaged and not is_url(directory):
+                with locked(prefix):  # a damaged index could not name its files to the commit
                     if live_count(storage, prefix) not in (None, replaced.shards):
                         discard_data(storage, prefix, replaced.shards)
         except Error as error:
             log.warning("old checkpoints stay in %s until the next save: %s", directory, error)
-        if storage.can_rename:  # the lock shows that their writers are dead
+        if not is_url(directory):  # the lock shows that their writers are dead
             for staged in filter(_STAGED.fullmatch, names):
                 storage.discard(os.path.join(directory, staged))
 
@@ -106,7 +123,7 @@ def _describe(divergence: Divergence, prefix: str) -> str:
     return (
         f"{wording.some(divergence.tensors)} {verb} NaNs in {prefix}. What was saved before the "
         f"first NaN, {', '.join(divergence.before)}, is kept for as long as they last: to go on "
-        "from there, read it with worker.restore"
+        "from there, restore that step"
     )
 
 
@@ -127,12 +144,13 @@ def _remove_doomed(directory: str, manifest: Manifest) -> None:
     doomed = {name: entry for name, entry in manifest.entries.items() if entry.doomed}
     for name, entry in doomed.items():
         prefix = os.path.join(directory, name)
-        with storage.lock(prefix):
+        with locked(prefix):
             if digest_of(prefix) in (None, entry.digest):
                 storage.discard(index_file(prefix))
                 if storage.is_file(index_file(prefix)):
                     raise FailedPreconditionError(f"cannot remove {prefix}: check the permissions")
-                storage.sync(directory)  # no index may outlive its data
+                if not is_url(directory):
+                    DISK.sync(directory)  # no index may outlive its data
                 discard_data(storage, prefix, entry.shards)
                 if storage.is_file(data_file(prefix, 0, entry.shards)):
                     continue
@@ -147,7 +165,7 @@ def mark(directory: str, prefix: str, damaged: bool) -> None:
     known = read_manifest(directory).entries.get(name)
     if known is None or known.damaged == damaged or prefix != os.path.join(directory, name):
         return  # so that a restore from a sound directory writes nothing
-    with storage_for(directory).lock(os.path.join(directory, STATE_FILE)):
+    with locked(os.path.join(directory, STATE_FILE)):
         manifest = read_manifest(directory)
         if manifest.entries.get(name) == known:
             manifest.entries[name].damaged = damaged
@@ -159,6 +177,26 @@ class History:
     prefixes: list[str] = field(default_factory=list)  # latest first
     warnings: list[str] = field(default_factory=list)
     version: str = ""  # changes with every save, even one of the same step
+    steps: dict[int, str] = field(default_factory=dict)  # the prefixes that are there, rising
+
+
+def best(directory: str, ranking: Ranking | None) -> int:
+    """The step that comes first by `ranking`, or else by the one that the last save had."""
+    manifest = read_manifest(directory)
+    if (ranking := ranking or manifest.ranking) is None:
+        raise FailedPreconditionError(
+            f"nothing says which step in {directory} is best: give keep_best a metric, as in "
+            "{'metric': 'loss'}, and save with metrics={'loss': ...}"
+        )
+    for name in ranking.best_first(manifest.entries):
+        entry = manifest.entries[name]
+        is_fit = not (entry.damaged or entry.doomed)
+        if is_fit and digest_of(os.path.join(directory, name)) == entry.digest:
+            return step_of(name)
+    raise NotFoundError(
+        f"no checkpoint in {directory} has a number for {ranking.metric!r}: "
+        f"save with metrics={{{ranking.metric!r}: ...}}"
+    )
 
 
 def has_checkpoints(directory: str) -> bool:
@@ -209,7 +247,10 @@ def history(directory: str) -> History:
     diverged = [each for each in manifest.divergences or () if each.before]
     warnings += [f"DIVERGED: {_describe(each, prefixes[0])}" for each in diverged]
     version = next((entry.digest for entry in reversed(manifest.entries.values())), "")
-    return History(prefixes, warnings, version)
+    doomed = {name for name, entry in manifest.entries.items() if entry.doomed}
+    there = {step_of(name): name for name in reversed(unlisted) if name not in doomed}
+    steps = {step: os.path.join(directory, there[step]) for step in sorted(there)}
+    return History(prefixes, warnings, version, steps)
 
 
 def _listed(directory: str, names: set[str]) -> list[str]:

@@ -1,55 +1,121 @@
-"""Who saves which block, and under which prefix. Needs no devices."""
+"""Who writes what in a save. A plan is data, made from boxes and who holds them.
 
-from collections.abc import Iterable
-from typing import NamedTuple
+A box that one rank holds is written by it. Replicas share the rest by bytes, and a box that is too
+large to deal out evenly is cut between them.
+"""
 
+import heapq
+import math
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cluster.checkpoint.pieces.tiling import find_overlap
 from cluster.core import boxes
 from cluster.core.boxes import Box
-from cluster.core.dtypes import DType, Shape
+from cluster.core.dtypes import Shape
 from cluster.core.errors import InvalidArgumentError
-from cluster.layout import Layout
+
+_UNITS_PER_RANK = 16  # so the busiest rank is at most about a sixteenth over an even share
+_LEAST_PIECE_BYTES = 32 << 10
+_LEAST_SHARED_BYTES = 256 << 10  # below this, more files cost more than they save
+# TensorFlow cannot put the pieces of any other dtype together, so those are never cut.
+_CUTTABLE = {
+    *("bool", "int4", "int8", "int16", "int32", "int64", "uint4", "uint8"),
+    *("bfloat16", "float32", "float64", "complex64", "complex128"),
+}
 
 
-class TensorSpec(NamedTuple):
-    name: str
+class Writer(NamedTuple):
+    rank: int
+    device: int  # among that rank's
+
+
+class Kind(NamedTuple):
+    """Tensors of one shape and dtype that the same ranks hold alike."""
+
+    name: str  # of the first
+    tensors: int
     shape: Shape
-    dtype: DType
-    layout: Layout
+    dtype: np.dtype[Any]
+    holders: dict[Box, list[Writer]]  # by rising rank, with one device of each
 
 
-def saving_spec(
-    specs: Iterable[TensorSpec], devices: Iterable[int] | None = None
-) -> dict[int, list[tuple[TensorSpec, Box]]]:
-    """The blocks that each device saves, by rising device; only for `devices`, if given.
+class Order(NamedTuple):
+    """Write `piece`, which lies in the held `box`, of tensors `start` to `stop` of one kind."""
 
-    The lowest device that holds a block saves it. Empty blocks are left out, but device 0 records
-    a tensor that has no elements.
-    """
-    positions = None if devices is None else frozenset(devices)
-    saves: dict[int, list[tuple[TensorSpec, Box]]] = {}
-    shares: dict[tuple[Shape, Layout], list[tuple[int, Box]]] = {}
-    names: set[str] = set()
-    for spec in specs:
-        if spec.name in names:
-            raise InvalidArgumentError(f"two tensors are named {spec.name!r}: rename one")
-        names.add(spec.name)
-        alike = (spec.shape, spec.layout)
-        if (share := shares.get(alike)) is None:
-            share = shares[alike] = _share_out(*alike, positions)
-        for device, box in share:
-            saves.setdefault(device, []).append((spec, box))
-    return dict(sorted(saves.items()))
+    kind: int
+    start: int
+    stop: int
+    box: Box
+    piece: Box
 
 
-def _share_out(
-    shape: Shape, layout: Layout, devices: frozenset[int] | None
-) -> list[tuple[int, Box]]:
-    if 0 in layout.local_shape(shape):
-        return [(0, boxes.whole(shape))] if devices is None or 0 in devices else []
-    blocks = layout.blocks() if devices is None else layout.blocks_on(devices)
-    saved = ((layout.holder(block), layout.box(shape, block)) for block in blocks)
-    return [
-        (device, box)
-        for device, box in saved
-        if boxes.size_of(box) and (devices is None or device in devices)
-    ]
+def plan_save(kinds: Sequence[Kind], ranks: int) -> dict[Writer, list[Order]]:
+    """Each device's orders, by rising rank and device. O(holders + pieces log ranks)."""
+    plan: dict[Writer, list[Order]] = {}
+    loads, shared = [0] * ranks, []
+    sizes = [math.prod(kind.shape) * kind.dtype.itemsize * kind.tensors for kind in kinds]
+    unit = max(sum(sizes) // (ranks * _UNITS_PER_RANK), _LEAST_PIECE_BYTES)
+    is_worth_sharing = sum(sizes) >= _LEAST_SHARED_BYTES
+    for number, kind in enumerate(kinds):
+        for order, holders in _orders(number, kind, unit if is_worth_sharing else None):
+            size = boxes.size_of(order.piece) * kind.dtype.itemsize * (order.stop - order.start)
+            if len(holders) > 1:
+                shared.append((size, order, holders))
+            else:
+                plan.setdefault(holders[0], []).append(order)
+                loads[holders[0].rank] += size
+    heaps: dict[int, list[tuple[int, Writer]]] = {}  # by the list of holders
+    for size, order, holders in sorted(shared, key=lambda each: -each[0]):
+        if (heap := heaps.get(id(holders))) is None:
+            heap = heaps[id(holders)] = sorted((loads[each.rank], each) for each in holders)
+        while heap[0][0] != loads[(writer := heap[0][1]).rank]:
+            heapq.heapreplace(heap, (loads[writer.rank], writer))
+        plan.setdefault(writer, []).append(order)
+        loads[writer.rank] += size
+    return {writer: sorted(plan[writer]) for writer in sorted(plan)}
+
+
+def _orders(number: int, kind: Kind, unit: int | None) -> Iterator[tuple[Order, list[Writer]]]:
+    """Of about `unit` bytes each, with who could take them. Without one, the lowest holder does."""
+    if 0 in kind.shape:  # it has no elements to hold, and is only recorded
+        everything = boxes.whole(kind.shape)
+        yield Order(number, 0, kind.tensors, everything, everything), [Writer(0, 0)]
+        return
+    held = {box: holders for box, holders in kind.holders.items() if boxes.size_of(box)}
+    _check_cover(kind, list(held))
+    if unit is None or all(len(holders) == 1 for holders in held.values()):
+        for box, holders in held.items():
+            yield Order(number, 0, kind.tensors, box, box), holders[:1]
+        return
+    # One length for all its boxes, since a bundle takes a tensor's pieces together.
+    run = max(unit // (max(map(boxes.size_of, held)) * kind.dtype.itemsize), 1)
+    for box, holders in held.items():
+        size, parts = boxes.size_of(box) * kind.dtype.itemsize, 1
+        if size > unit and kind.dtype.name in _CUTTABLE:
+            parts = min(-(-size // unit), size // _LEAST_PIECE_BYTES, len(holders))
+        for piece in _cut(box, parts):
+            for start in range(0, kind.tensors, run):
+                yield Order(number, start, min(start + run, kind.tensors), box, piece), holders
+
+
+def _cut(box: Box, parts: int) -> list[Box]:
+    """Along the first dimension that gives even pieces, which keeps them contiguous if it can."""
+    shape = boxes.shape_of(box)
+    if parts == 1:
+        return [box]
+    even = (dim for dim, size in enumerate(shape) if size % parts == 0 or size >= 16 * parts)
+    dim = next(even, shape.index(max(shape)))
+    cuts = sorted({box[dim][0] + shape[dim] * part // parts for part in range(parts + 1)})
+    return [(*box[:dim], span, *box[dim + 1 :]) for span in pairwise(cuts)]
+
+
+def _check_cover(kind: Kind, held: list[Box]) -> None:
+    if sum(map(boxes.size_of, held)) != math.prod(kind.shape) or find_overlap(held):
+        raise InvalidArgumentError(
+            f"the shards of {kind.name!r} do not make up its shape {kind.shape} exactly once: "
+            "give it one sharding on all ranks, and save with all the processes that hold it"
+        )

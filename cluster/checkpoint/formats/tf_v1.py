@@ -1,8 +1,12 @@
 """TensorFlow's V1 checkpoints: tables that hold the values themselves, as protos."""
 
+import copy
+import fnmatch
+import os
+import re
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,16 +16,18 @@ from cluster.checkpoint.formats.bundle import slices
 from cluster.checkpoint.formats.bundle.table import MAX_SNAPPY_RATIO, MAX_VALUES_BLOCK_BYTES, Table
 from cluster.checkpoint.pieces.data_in import Coded, Location, damaged
 from cluster.checkpoint.pieces.tiling import Tiling
-from cluster.checkpoint.reader import Reader, StoredTensor, TensorInfo
+from cluster.checkpoint.reader import Needs, Reader, StoredTensor, TensorInfo
 from cluster.core import boxes
 from cluster.core.boxes import Box
 from cluster.core.dtypes import Array, from_code, name_of
-from cluster.core.errors import UnimplementedError
+from cluster.core.errors import InvalidArgumentError, UnimplementedError
 from cluster.core.protos.saved_tensor_slice_pb2 import (
     RawSavedTensorSlices,
     SavedSliceMeta,
     SavedTensorSlices,
 )
+from cluster.storage.base import Files
+from cluster.storage.files import storage_for
 
 # The field that holds a dtype's values, and the type of its numbers (None for raw bytes).
 _FIELDS: dict[str, tuple[str, Any]] = {
@@ -38,6 +44,7 @@ _FIELDS: dict[str, tuple[str, Any]] = {
     "string": ("string_val", object),
     **dict.fromkeys(["int8", "uint8", "int16", "uint16", "int32"], ("int_val", np.int32)),
 }
+_V1_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})", re.DOTALL)
 
 
 class _Piece(NamedTuple):
@@ -62,6 +69,19 @@ class V1Reader(Reader):
                 raise damaged(table.path, "it has no V1 checkpoint's list of tensors")
             for tensor in header.meta.tensor:
                 self._listed.setdefault(tensor.name, []).append((table, tensor))
+
+    def subset(self, needs: Needs) -> Reader:
+        twin = copy.copy(self)
+        twin._listed = {name: self._listed[name] for name in needs}
+        return twin.through(None)
+
+    def through(self, files: Files | None) -> Reader:
+        twin, reached = copy.copy(self), cache(lambda table: table.through(files))
+        twin._listed = {
+            name: [(reached(table), meta) for table, meta in homes]
+            for name, homes in self._listed.items()
+        }
+        return twin
 
     def files(self) -> list[str]:
         return list(self._files)
@@ -118,3 +138,29 @@ def _read(table: Table, key: bytes, dtype: Any, count: int) -> Array:
     if field == "half_val":
         values = values.astype(np.uint16).view(dtype)
     return values.astype(dtype, copy=False)
+
+
+def find(path: str) -> Reader | None:
+    """The V1 file at `path`, or the shards that it matches. Any file that is there is tried."""
+    files = [path] if storage_for(path).is_file(path) else _match_v1_shards(path)
+    return V1Reader(path, files) if files else None
+
+
+def _match_v1_shards(path: str) -> list[str]:
+    """Only `?` and `*` are wildcards, only in the last component, and only for V1 shards."""
+    directory, pattern = os.path.split(path)
+    storage = storage_for(path)
+    if not {"?", "*"} & set(pattern) or not storage.is_directory(directory):
+        return []
+    names = fnmatch.filter(storage.names_in(directory), pattern.replace("[", "[[]"))
+    shards = [match for name in names if (match := _V1_SHARD.fullmatch(name))]
+    saves = {(match[1], int(match[2])) for match in shards}
+    if not saves:
+        return []
+    if len(saves) > 1:
+        raise InvalidArgumentError(
+            f"{path} matches the files of {len(saves)} checkpoints: narrow it to one"
+        )
+    ((stem, count),) = saves
+    files = [os.path.join(directory, f"{stem}-{n:05d}-of-{count:05d}") for n in range(count)]
+    return files  # all of them, so that a missing shard is an error and not fewer tensors

@@ -50,10 +50,10 @@ def form_of(leaf: Any) -> object:
 
 
 def to_array(leaf: Any) -> Array:
-    """A copy of `leaf` as it is stored. Refuses what `from_array` could not give back."""
+    """`leaf` as it is stored, maybe in its own memory. Refuses what would not come back whole."""
     if isinstance(leaf, np.ndarray | np.generic):
         _check_numpy(leaf)
-        return np.array(dtypes.as_array(leaf), order="C")
+        return dtypes.as_array(leaf)
     if not is_plain(leaf):
         raise InvalidArgumentError(
             f"a {type(leaf).__name__} could not be restored: convert it to NumPy arrays, numbers "

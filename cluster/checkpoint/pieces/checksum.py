@@ -3,10 +3,15 @@
 import functools
 from collections.abc import Iterable
 
+import numpy as np
 from fastcrc.crc32 import iscsi
+
+from cluster.core import dtypes
+from cluster.core.dtypes import Array
 
 _POLYNOMIAL = 0x82F63B78  # bit-reversed, as are the values below: the top bit is x^0
 _ONE = 1 << 31
+_CHUNK_BYTES = 1 << 20
 
 
 def crc32c(data: bytes | memoryview, so_far: int = 0) -> int:
@@ -42,3 +47,19 @@ def _shift(length: int) -> int:
     root = _shift(length // 2)
     square = _multiply(root, root)
     return _multiply(square, _ONE >> 8) if length % 2 else square
+
+
+def fingerprint(array: Array) -> int:
+    """A checksum by which hosts find out whether they hold the same values."""
+    if array.dtype == dtypes.STRING:
+        return crc32c(repr(array.tolist()).encode())
+    if array.nbytes <= _CHUNK_BYTES:
+        return crc32c(array.tobytes())
+    if array.flags.c_contiguous:
+        return crc32c(array.reshape(-1).view(np.uint8).data)
+    # In chunks, since a broadcast or a view of a mapped file may be larger than memory.
+    crc, size = 0, _CHUNK_BYTES // array.itemsize
+    items = array.view(f"V{array.itemsize}")
+    for chunk in np.nditer(items, ["external_loop", "buffered"], order="C", buffersize=size):
+        crc = crc32c(np.asarray(chunk).tobytes(), crc)
+    return crc

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from cluster.checkpoint.pieces.checksum import combine, crc32c, mask
-from cluster.checkpoint.pieces.replay import remembered
 from cluster.checkpoint.pieces.threads import CHUNK_BYTES, SPAN_BYTES, run_all
 from cluster.checkpoint.pieces.tiling import split
 from cluster.core import boxes
@@ -22,7 +21,7 @@ from cluster.core.errors import (
     FailedPreconditionError,
     ResourceExhaustedError,
 )
-from cluster.storage.base import Source
+from cluster.storage.base import Files, Source
 from cluster.storage.files import expect_reads, storage_for
 
 _SMALL_BYTES = 64 << 10  # up to here a copy costs less than a system call
@@ -38,6 +37,7 @@ class Extent(NamedTuple):
     masked_crc: int | None
     swapped: bool = False  # stored in the byte order that is not this machine's
     version: Hashable = None  # the file's, where no checksum would show that it was replaced
+    files: Files | None = None  # the way to the file, if its path does not say
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +57,7 @@ class Wanted:
 
     name: str
     box: Box
+    dtype: np.dtype[Any]  # as stored; a target's may differ
     targets: list[tuple[Box, Array]] = field(default_factory=list)
 
     def deliver(self, box: Box, values: Array, done: Array | None = None) -> None:
@@ -129,7 +130,7 @@ def read_all(reads: Sequence[Read]) -> None:
 
 
 def _spans(extent: Extent, wanted: Wanted) -> Iterator[tuple[Box, int]]:
-    itemsize, offset = wanted.targets[0][1].itemsize, extent.offset
+    itemsize, offset = wanted.dtype.itemsize, extent.offset
     for box in split(wanted.box, SPAN_BYTES // itemsize):
         yield box, offset
         offset += boxes.size_of(box) * itemsize
@@ -137,7 +138,7 @@ def _spans(extent: Extent, wanted: Wanted) -> Iterator[tuple[Box, int]]:
 
 def _read_span(extent: Extent, wanted: Wanted, span: Box, start: int) -> tuple[int, int]:
     """Returns the span's CRC and length."""
-    dtype = wanted.targets[0][1].dtype
+    dtype = wanted.dtype
     staging = np.empty(CHUNK_BYTES // dtype.itemsize, dtype)  # takes no memory until touched
     crc, offset = 0, start
     with naming(wanted.name), opened(extent) as source:
@@ -166,7 +167,9 @@ def _landing_place(wanted: Wanted, box: Box) -> tuple[Array | None, Array | None
     for window, array in wanted.targets:
         shared = boxes.overlap(window, box)
         needed |= shared is not None
-        if shared == box and (view := array[boxes.index(box, window)]).flags.c_contiguous:
+        if shared != box or array.dtype != wanted.dtype:
+            continue
+        if (view := array[boxes.index(box, window)]).flags.c_contiguous:
             return array, view, True
     return None, None, needed
 
@@ -199,17 +202,17 @@ def _read_batch(batch: list[Read]) -> None:
         stored = staging[start : start + extent.size]
         if extent.masked_crc is not None and extent.masked_crc != mask(crc32c(stored)):
             raise _damage(extent, wanted)
-        values: Array = np.ndarray(boxes.shape_of(wanted.box), wanted.targets[0][1].dtype, stored)
+        values: Array = np.ndarray(boxes.shape_of(wanted.box), wanted.dtype, stored)
         if extent.swapped:
             swap_bytes(values)
         wanted.deliver(wanted.box, values)
 
 
 @contextmanager
-def open_file(path: str) -> Iterator[Source]:
+def open_file(path: str, files: Files | None = None) -> Iterator[Source]:
     try:
-        with closing(storage_for(path).open(path)) as source:
-            yield remembered(source, path)
+        with closing((files or storage_for(path)).open(path)) as source:
+            yield source
     except Error as error:
         blame(error, path)
         raise
@@ -217,7 +220,7 @@ def open_file(path: str) -> Iterator[Source]:
 
 @contextmanager
 def opened(extent: Extent) -> Iterator[Source]:
-    with open_file(extent.file) as source:
+    with open_file(extent.file, extent.files) as source:
         if extent.version not in (None, source.version):
             raise FailedPreconditionError(f"{extent.file} changed after it was opened: reopen it")
         yield source

@@ -12,7 +12,7 @@ from cluster.core.dtypes import Array
 
 @functools.cache
 def can_be_nan(dtype: np.dtype[Any]) -> bool:
-    return "float" in dtype.name or dtype.kind == "c"
+    return dtypes.is_float(dtype) or dtype.kind == "c"
 
 
 def has_nans(array: Array) -> bool:

@@ -129,3 +129,14 @@ class Tiling:
 @lru_cache(maxsize=1 << 10)
 def uncut(shape: Shape) -> Tiling:
     return Tiling([boxes.whole(shape)])
+
+
+@lru_cache(maxsize=1 << 14)
+def fits(box: Box, shape: Shape) -> bool:
+    return len(box) == len(shape) and all(
+        0 <= start <= stop <= size for (start, stop), size in zip(box, shape, strict=True)
+    )
+
+
+def describe(box: Box) -> str:
+    return "[" + ", ".join(f"{start}:{stop}" for start, stop in box) + "]"

@@ -10,12 +10,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src.checkify import error_checks  # private: the rule table of `checkify`
 from jax.experimental import checkify
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from cluster.core.errors import InvalidArgumentError
+from cluster.core.jax_internals import error_checks
 from cluster.graph.tracing.values import Key, State, is_traced
 
 FAILURE = Key("the first failed check", np.zeros((), np.int32))

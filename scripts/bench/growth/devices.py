@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+from cluster.checkpoint.formats.bundle.excerpts import excerpts
+from cluster.runtime.restore_plan import Plan
 
 from bench.report import table
 from bench.results import duration
@@ -14,13 +16,11 @@ from cluster import checkpoint
 from cluster.checkpoint.commit.transaction import begin
 from cluster.checkpoint.distributed.save_plan import TensorSpec, saving_spec
 from cluster.checkpoint.dtensor_prefixes import device_prefix
-from cluster.checkpoint.formats.bundle.excerpts import excerpts
 from cluster.checkpoint.formats.bundle.reader import BundleReader
 from cluster.checkpoint.formats.bundle.writer import Piece, write_parts
 from cluster.core import boxes
 from cluster.layout import Layout, Mesh
 from cluster.layout.hosts import Hosts
-from cluster.runtime.restore_plan import Plan
 
 TENSORS = 123  # on 4,096 devices, just over 500,000 pieces
 SIDES = (16, 32, 64)

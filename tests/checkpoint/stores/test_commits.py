@@ -48,11 +48,11 @@ KILLED_AT_EVERY_STEP = """
     from botocore.loaders import JSONFileLoader
     from cluster import checkpoint, errors
     from cluster.storage import s3
-    from cluster.storage import uploads
+    from cluster.storage import parts
 
     # So that each child need not parse the description of S3 again, or send more than it must.
     JSONFileLoader.load_file = staticmethod(functools.cache(JSONFileLoader().load_file))
-    uploads.PART_BYTES = 5 << 20
+    parts.PART_BYTES = 5 << 20
 
     def tensors(value, size=2):
         return {"a": np.full(size, value, np.int8), "b": np.int8(value)}
@@ -80,7 +80,7 @@ KILLED_AT_EVERY_STEP = """
         checkpoint.write(prefix, tensors(1))
         if not (child := os.fork()):
             die_before(step)
-            checkpoint.write(prefix, tensors(2, uploads.PART_BYTES + 1))
+            checkpoint.write(prefix, tensors(2, parts.PART_BYTES + 1))
             os._exit(0)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         print(state(prefix), end="")

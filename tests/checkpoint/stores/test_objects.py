@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from cluster import checkpoint, errors
 from cluster.checkpoint.directory.steps import history
 from cluster.checkpoint.writing import write_streams
-from cluster.storage import buckets, files, object_store, uploads
+from cluster.storage import buckets, files, object_store, parts
 
 MIB = 1 << 20
 LARGE = np.arange(5 * MIB, dtype=np.int32)  # three parts
@@ -31,8 +31,8 @@ def test_objects_are_the_files_that_a_disk_gets(s3, proxy, tmp_path):
     checkpoint.write(tmp_path / "ckpt", tensors)
     assert s3.names() == FILES
     assert all(s3.get(key) == (tmp_path / key).read_bytes() for key in FILES)
-    parts = sorted(each.size for each in proxy.requests if "partNumber" in each.path)
-    assert parts[1:] == [8 * MIB, 8 * MIB]
+    sizes = sorted(each.size for each in proxy.requests if "partNumber" in each.path)
+    assert sizes[1:] == [8 * MIB, 8 * MIB]
     assert not any("x-amz-copy-source" in each.headers for each in proxy.requests)
     np.testing.assert_array_equal(read(f"{s3.url}/ckpt", "large"), LARGE[::-1])
 
@@ -158,7 +158,7 @@ def test_a_file_that_is_given_up_leaves_the_old_one(s3):
 
 
 def test_parts_beyond_the_budget_go_through_a_temporary_file(s3, monkeypatch):
-    monkeypatch.setattr(uploads, "BUDGET_BYTES", MIB)
+    monkeypatch.setattr(parts, "BUDGET_BYTES", MIB)
     files.replace_file(f"{s3.url}/file", LARGE.tobytes())
     assert s3.get("file") == LARGE.tobytes()
 
@@ -167,7 +167,7 @@ def test_parts_beyond_the_budget_go_through_a_temporary_file(s3, monkeypatch):
 @given(st.integers(0, 5 << 40))
 def test_any_object_fits_the_limits_on_parts(total):
     for known in (total, None):
-        sizes = [uploads.part_size(number, known) for number in range(1, 10_001)]
+        sizes = [parts.part_size(number, known) for number in range(1, 10_001)]
         assert sum(sizes) >= total
         assert 5 * MIB <= min(sizes) <= max(sizes) <= 5 << 30
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from cluster.checkpoint.formats.bundle import slices
 from cluster.checkpoint.pieces.checksum import mask
-from cluster.checkpoint.pieces.tiling import find_overlap
+from cluster.checkpoint.pieces.tiling import describe, find_overlap, fits
 from cluster.core import boxes
 from cluster.core.boxes import Box
 from cluster.core.dtypes import Shape
@@ -37,12 +37,12 @@ def place(offset: int, size: int, crc: int) -> bytes:
 def form_of(code: int, shape: Shape, cuts: tuple[Box, ...], held: tuple[Shape, ...]) -> Form:
     """`held` has the shapes of the arrays that are given for `cuts`. Bad ones raise ValueError."""
     for box, found in zip(cuts, held, strict=True):
-        if not slices.fits(box, shape) or found != boxes.shape_of(box):
+        if not fits(box, shape) or found != boxes.shape_of(box):
             raise ValueError(
-                f"an array of shape {found} is not {slices.describe(box)} of the shape {shape}"
+                f"an array of shape {found} is not {describe(box)} of the shape {shape}"
             )
     if pair := find_overlap(cuts):
-        first, second = map(slices.describe, pair)
+        first, second = map(describe, pair)
         raise ValueError(f"its pieces {first} and {second} overlap: save each element once")
     if shape in held or 0 in shape:  # any piece of an empty tensor has all of its bytes
         return Form(b"", [(held.index(shape) if shape in held else 0, b"", head(code, shape))])

@@ -2,15 +2,15 @@
 
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from google.protobuf.message import DecodeError
 
 from cluster.checkpoint.formats.bundle import slices, strings, table, variants
 from cluster.checkpoint.formats.bundle.entries import Listing
-from cluster.checkpoint.formats.bundle.names import data_file, index_file
+from cluster.checkpoint.formats.bundle.names import data_file, index_file, prefix_of
 from cluster.checkpoint.pieces.data_in import (
     Coded,
     Extent,
@@ -18,15 +18,17 @@ from cluster.checkpoint.pieces.data_in import (
     check_within,
     damaged,
     open_file,
+    opened,
 )
-from cluster.checkpoint.pieces.tiling import Tiling, uncut
-from cluster.checkpoint.reader import Reader, StoredTensor, TensorInfo
+from cluster.checkpoint.pieces.tiling import Tiling, describe, uncut
+from cluster.checkpoint.reader import Needs, Reader, StoredTensor, TensorInfo
 from cluster.core import boxes
 from cluster.core.dtypes import STRING, Array, Opaque, Shape, from_code
 from cluster.core.errors import UnimplementedError
 from cluster.core.protos.tensor_bundle_pb2 import BundleEntryProto, BundleHeaderProto
 from cluster.core.protos.versions_pb2 import VersionDef
-from cluster.storage.files import read_range
+from cluster.storage.base import Files
+from cluster.storage.files import read_range, storage_for
 
 NATIVE_BIG_ENDIAN = sys.byteorder == "big"
 _VERSION = 1
@@ -64,15 +66,17 @@ class Index:
     Given an `excerpt` of it, the file is not read.
     """
 
-    def __init__(self, prefix: str, excerpt: Entries | None = None) -> None:
-        self.prefix = prefix
+    def __init__(
+        self, prefix: str, excerpt: Entries | None = None, files: Files | None = None
+    ) -> None:
+        self.prefix, self._way = prefix, files
         self.path = index_file(prefix)
         self.entries = excerpt or table.LoadedTable(self.path).entries
         self.header = self.entries.pop(b"", b"")
         header = decode_header(self.header, self.path)
         self.shard_count = header.num_shards
         self.big_endian = header.endianness == BundleHeaderProto.BIG
-        self.way_to: Callable[[int, str], str] = lambda _, file: file  # from a shard and its file
+        self._shortened: dict[tuple[Listing, tuple[int, ...]], bytes] = {}
         self._files: dict[int, tuple[str, int]] = {}
         self._listings: dict[bytes, Listing] = {}
 
@@ -90,9 +94,28 @@ class Index:
                 self._listings[encoded] = listing
         return listing
 
-    def sliced_listing(self, key: bytes) -> Listing | None:
-        """Of a tensor that has been looked up. None if it is stored whole."""
-        return self._listings.get(self.entries[key])
+    def whole(self) -> Entries:
+        return {b"": self.header, **self.entries}
+
+    def excerpt(self, needs: Needs) -> Entries:
+        """The index of a bundle that holds only those pieces. Their entries are not parsed.
+
+        Each tensor must have been looked up.
+        """
+        cut, entries = {b"": self.header}, self.entries
+        for name, positions in needs.items():
+            key = slices.encode_name(name)
+            if (listing := self._listings.get(entries[key])) is None:  # it is stored whole
+                cut[key] = entries[key]
+                continue
+            chosen = listing, tuple(positions)
+            if chosen not in self._shortened:
+                self._shortened[chosen] = listing.only(positions)
+            cut[key], stem = self._shortened[chosen], slices.piece_stem(key)
+            for piece in (stem + listing.suffixes[position] for position in positions):
+                if piece in entries:  # else its reader finds the damage
+                    cut[piece] = entries[piece]
+        return cut
 
     def entry(self, key: bytes) -> BundleEntryProto:
         try:
@@ -108,11 +131,12 @@ class Index:
         if not 0 <= shard < self.shard_count or offset < 0 or size < 0:
             raise damaged(self.path, f"an entry claims {size} bytes at {offset} of shard {shard}")
         if shard not in self._files:
-            path = self.way_to(shard, data_file(self.prefix, shard, self.shard_count))
-            with open_file(path) as source:
+            path = data_file(self.prefix, shard, self.shard_count)
+            with open_file(path, self._way) as source:
                 self._files[shard] = path, source.size
         path, file_size = self._files[shard]
-        extent = Extent(path, offset, size, entry.crc32c, self.big_endian != NATIVE_BIG_ENDIAN)
+        swapped = self.big_endian != NATIVE_BIG_ENDIAN
+        extent = Extent(path, offset, size, entry.crc32c, swapped, None, self._way)
         check_within(extent, file_size)
         return extent
 
@@ -120,10 +144,21 @@ class Index:
 class BundleReader(Reader):
     format = "bundle"
 
-    def __init__(self, prefix: str, excerpt: Entries | None = None) -> None:
+    def __init__(
+        self, prefix: str, excerpt: Entries | None = None, files: Files | None = None
+    ) -> None:
         super().__init__(prefix)
-        self._index = Index(prefix, excerpt)
+        self._index = Index(prefix, excerpt, files)
         self._kinds: dict[Listing, _Kind] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BundleReader, (self.path, self._index.whole())
+
+    def subset(self, needs: Needs) -> Reader:
+        return BundleReader(self.path, self._index.excerpt(needs))
+
+    def through(self, files: Files) -> Reader:
+        return BundleReader(self.path, self._index.whole(), files)
 
     def files(self) -> list[str]:
         count = self._index.shard_count
@@ -177,7 +212,7 @@ class _Kind:
             raise damaged(index.path, "a piece has another dtype than its tensor")
         plausible = piece.size >= count if self._decode else piece.size == count * self._itemsize
         if not plausible or tuple([dim.size for dim in piece.shape.dim]) != shape:
-            raise damaged(index.path, f"{piece.size:,} stored bytes are not {slices.describe(box)}")
+            raise damaged(index.path, f"{piece.size:,} stored bytes are not {describe(box)}")
         extent = index.extent(piece)
         if self._decode:
             order = ">" if index.big_endian else "<"
@@ -187,9 +222,17 @@ class _Kind:
 
 def _read_strings(extent: Extent, count: int, byte_order: str) -> Array:
     assert extent.masked_crc is not None
-    with open_file(extent.file) as source:
+    with opened(extent) as source:
         stored = read_range(source, extent.offset, extent.size)
     try:
         return strings.decode(stored, count, extent.masked_crc, byte_order)
     except ValueError as error:
         raise damaged(extent.file, error) from None
+
+
+def find(path: str) -> Reader | None:
+    """The bundle that has `path` as its prefix, its index or a data file."""
+    for prefix in filter(None, (path, prefix_of(path))):
+        if storage_for(prefix).is_file(index_file(prefix)):
+            return BundleReader(prefix)
+    return None

@@ -8,6 +8,7 @@ import functools
 import math
 from typing import TypeAlias
 
+from cluster.checkpoint.pieces.tiling import describe, fits
 from cluster.core.boxes import Box
 from cluster.core.dtypes import Shape
 from cluster.core.protos.tensor_shape_pb2 import TensorShapeProto
@@ -73,17 +74,6 @@ def extents_of(box: Box, shape: Shape) -> Extents:
         (0, WHOLE) if stop - start == size else (start, stop - start)
         for (start, stop), size in zip(box, shape, strict=True)
     )
-
-
-@functools.lru_cache(maxsize=1 << 14)
-def fits(box: Box, shape: Shape) -> bool:
-    return len(box) == len(shape) and all(
-        0 <= start <= stop <= size for (start, stop), size in zip(box, shape, strict=True)
-    )
-
-
-def describe(box: Box) -> str:
-    return "[" + ", ".join(f"{start}:{stop}" for start, stop in box) + "]"
 
 
 def piece_key(name: bytes, extents: Extents) -> bytes:

@@ -10,12 +10,14 @@ footer  metaindex handle, index handle, zeros up to 40 bytes, the magic number
 """
 
 import bisect
+import copy
 import functools
 import itertools
 import math
 import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Self
 
 import numpy as np
 
@@ -24,7 +26,7 @@ from cluster.checkpoint.pieces.checksum import crc32c, mask
 from cluster.checkpoint.pieces.data_in import open_file, too_large
 from cluster.core.dtypes import Array
 from cluster.core.errors import DataLossError
-from cluster.storage.base import Source
+from cluster.storage.base import Files, Source
 from cluster.storage.files import read_range
 
 MAX_SNAPPY_RATIO = 32  # Snappy's longest copy makes 64 bytes from 3
@@ -140,6 +142,7 @@ class Table:
 
     def __init__(self, path: str, max_block_bytes: int = MAX_INDEX_BLOCK_BYTES) -> None:
         self.path, self._max_block_bytes = path, max_block_bytes
+        self._files: Files | None = None
         self._recent: tuple[Handle, dict[bytes, bytes]] | None = None
         with self._opened() as source:
             self.size = source.size
@@ -165,6 +168,11 @@ class Table:
                 raise ValueError(f"two blocks overlap at byte {offset:,}")
             end = offset + size + _TRAILER_BYTES
 
+    def through(self, files: Files | None) -> Self:
+        twin = copy.copy(self)
+        twin._files, twin._recent = files, None
+        return twin
+
     def get(self, key: bytes) -> bytes | None:
         position = bisect.bisect_left(self._last_keys, key)
         if position == len(self._handles):
@@ -178,7 +186,7 @@ class Table:
 
     @contextmanager
     def _opened(self) -> Iterator[Source]:
-        with open_file(self.path) as source, _checked(self.path):
+        with open_file(self.path, self._files) as source, _checked(self.path):
             yield source
 
     def _read_block(self, source: Source, handle: Handle, limit: int) -> dict[bytes, bytes]:

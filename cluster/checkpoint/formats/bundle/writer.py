@@ -17,7 +17,7 @@ from cluster.checkpoint.pieces.threads import THREADS, run_all
 from cluster.core.boxes import Box
 from cluster.core.dtypes import STRING, Array, DType, Shape, as_array, as_dtype, to_code
 from cluster.core.errors import InvalidArgumentError
-from cluster.storage.base import Sink
+from cluster.storage.base import Files, Sink
 from cluster.storage.files import storage_for, write_new_file
 
 _MAX_OPEN_FILES = 64
@@ -53,14 +53,16 @@ class TensorGroup(NamedTuple):
 
 
 def write_parts(
-    parts: Mapping[Destination, Sequence[Piece | TensorGroup]], with_nans: set[str] | None = None
+    parts: Mapping[Destination, Sequence[Piece | TensorGroup]],
+    with_nans: set[str] | None = None,
+    files: Files | None = None,
 ) -> dict[Destination, int]:
     """Creates each part's two files, durably, and gives its data bytes. Commits nothing.
 
     The names of the tensors that hold a NaN are added to `with_nans`, if it is given.
     """
     bundles = [(at, Part(pieces, with_nans is not None)) for at, pieces in parts.items()]
-    write_checked(bundles)
+    write_checked(bundles, files)
     if with_nans is not None:
         with_nans.update(each.names[at] for _, each in bundles for at in each.data.with_nans())
     return {destination: bundle.data.size for destination, bundle in bundles}
@@ -117,30 +119,37 @@ def _append(sink: Sink, offset: int, chunks: Iterable[Array]) -> tuple[int, int]
     return size, crc
 
 
-def write_checked(bundles: Sequence[tuple[Destination, "Part"]]) -> None:
-    if not all(storage_for(destination.data).can_rename for destination, _ in bundles):
-        run_all([functools.partial(_write_in_order, *each) for each in bundles], _MAX_UPLOADS)
+def write_checked(
+    bundles: Sequence[tuple[Destination, "Part"]], files: Files | None = None
+) -> None:
+    if not bundles:
+        return
+    files = files or storage_for(bundles[0][0].data)
+    if not files.takes_any_order:
+        run_all(
+            [functools.partial(_write_in_order, files, *each) for each in bundles], _MAX_UPLOADS
+        )
         return
     for first in range(0, len(bundles), _MAX_OPEN_FILES):
-        _write_side_by_side(bundles[first : first + _MAX_OPEN_FILES])
+        _write_side_by_side(files, bundles[first : first + _MAX_OPEN_FILES])
 
 
-def _write_in_order(destination: Destination, bundle: "Part") -> None:
-    with closing(storage_for(destination.data).create(destination.data)) as sink:
+def _write_in_order(files: Files, destination: Destination, bundle: "Part") -> None:
+    with closing(files.create(destination.data)) as sink:
         sink.expect(bundle.data.size)
         for task in bundle.data.tasks(sink):
             task()
-        bundle.finish(sink, destination.index)
+        bundle.finish(files, sink, destination.index)
 
 
-def _write_side_by_side(bundles: Sequence[tuple[Destination, "Part"]]) -> None:
+def _write_side_by_side(files: Files, bundles: Sequence[tuple[Destination, "Part"]]) -> None:
     with ExitStack() as sinks:
         writes, finishes = [], []
         for (data, index), bundle in bundles:
-            sink = sinks.enter_context(closing(storage_for(data).create(data)))
+            sink = sinks.enter_context(closing(files.create(data)))
             sink.expect(bundle.data.size)
             writes.append(bundle.data.tasks(sink, _DISK_BATCH_BYTES))
-            finishes.append(functools.partial(bundle.finish, sink, index))
+            finishes.append(functools.partial(bundle.finish, files, sink, index))
         # In turns, since some file systems let only one thread at a time write to a file.
         turns = range(max(map(len, writes)))
         spans = [tasks[turn] for turn in turns for tasks in writes if turn < len(tasks)]
@@ -194,14 +203,14 @@ class Part:
             self._arrays += group[position].arrays
             self.names += names
 
-    def finish(self, sink: Sink, index: str) -> None:
+    def finish(self, files: Files, sink: Sink, index: str) -> None:
         """The index comes last, so that it vouches for the data."""
         entries = dict(self._lists)
         for key, start, written in zip(self._keys, self._heads, self.data.written(), strict=True):
             entries[key] = start + place(*written)
         content = encode_index(entries, 1, NATIVE_BIG_ENDIAN)
         sink.sync()
-        write_new_file(index, content)
+        write_new_file(index, content, files)
 
 
 @functools.cache

@@ -4,21 +4,24 @@ The header is parsed here because the library does not tell where a tensor's byt
 go straight from the file into the caller's array. The format has no checksums.
 """
 
+import copy
 import json
 import math
 import os
 import re
 import sys
-from collections.abc import Hashable
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 from cluster.checkpoint.formats.bundle.slices import check_shape
 from cluster.checkpoint.pieces.data_in import Extent, check_within, damaged, open_file, too_large
 from cluster.checkpoint.pieces.tiling import uncut
-from cluster.checkpoint.reader import Reader, StoredTensor, TensorInfo
+from cluster.checkpoint.reader import Needs, Reader, StoredTensor, TensorInfo
 from cluster.core.dtypes import Opaque, Shape, as_dtype
 from cluster.core.errors import DataLossError, UnimplementedError
-from cluster.storage.files import read_file, read_range
+from cluster.storage.base import Files
+from cluster.storage.files import read_file, read_range, storage_for
 
 SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".safetensors.index.json"
@@ -46,9 +49,9 @@ class _Entry(NamedTuple):
 
 
 class _File:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, files: Files | None = None) -> None:
         self.path = path
-        with open_file(path) as source:
+        with open_file(path, files) as source:
             self._size = source.size
             self._version: Hashable = source.version
             head = read_range(source, 0, min(8, source.size))
@@ -79,7 +82,12 @@ class _File:
                 return _Entry(start, stop, dtype, tuple(shape))
         raise damaged(self.path, f"the header's entry for tensor {name!r} is malformed")
 
-    def tensor(self, name: str) -> StoredTensor:
+    def only(self, names: Iterable[str]) -> "_File":
+        twin = copy.copy(self)
+        twin.entries = {name: self.entries[name] for name in names}
+        return twin
+
+    def tensor(self, name: str, files: Files | None) -> StoredTensor:
         if name not in self.entries:
             raise damaged(self.path, "it lacks this tensor, which its index says it holds")
         start, stop, code, shape = self.entries[name]
@@ -96,7 +104,8 @@ class _File:
         if size != stop - start:
             raise damaged(self.path, f"{stop - start:,} bytes are not {code} of shape {shape}")
         swapped = sys.byteorder == "big"
-        extent = Extent(self.path, self._data_start + start, size, None, swapped, self._version)
+        offset = self._data_start + start
+        extent = Extent(self.path, offset, size, None, swapped, self._version, files)
 
         def locate(position: int) -> Extent:
             check_within(extent, self._size)
@@ -112,6 +121,7 @@ class SafetensorsReader(Reader):
 
     def __init__(self, path: str) -> None:
         super().__init__(path)
+        self._way: Files | None = None
         self._files: dict[str, _File] = {}
         self._damage: dict[str, DataLossError] = {}  # or each tensor would parse the header again
         if path.endswith(INDEX_SUFFIX):
@@ -119,6 +129,20 @@ class SafetensorsReader(Reader):
         else:
             self._files[path] = _File(path)
             self._homes = dict.fromkeys(self._files[path].entries, path)
+
+    def subset(self, needs: Needs) -> Reader:
+        twin, by_file = copy.copy(self), defaultdict(list)
+        twin._homes, twin._damage, twin._way = {name: self._homes[name] for name in needs}, {}, None
+        for name, path in twin._homes.items():
+            self.info(name)  # which reads its file's header
+            by_file[path].append(name)
+        twin._files = {path: self._files[path].only(names) for path, names in by_file.items()}
+        return twin
+
+    def through(self, files: Files) -> Reader:
+        twin = copy.copy(self)
+        twin._way = files
+        return twin
 
     def files(self) -> list[str]:
         return list(dict.fromkeys([self.path, *self._homes.values()]))
@@ -138,11 +162,16 @@ class SafetensorsReader(Reader):
             raise self._damage[path].with_traceback(None)
         if path not in self._files:
             try:
-                self._files[path] = _File(path)
+                self._files[path] = _File(path, self._way)
             except DataLossError as error:
                 self._damage[path] = error
                 raise
-        return self._files[path].tensor(name)
+        return self._files[path].tensor(name, self._way)
+
+
+def find(path: str) -> Reader | None:
+    is_there = path.endswith((SUFFIX, INDEX_SUFFIX)) and storage_for(path).is_file(path)
+    return SafetensorsReader(path) if is_there else None
 
 
 def _read_weight_map(path: str) -> dict[str, str]:

@@ -6,24 +6,20 @@ and goes when its receiver asks for it.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from cluster.checkpoint import Reader
+from cluster.checkpoint.distributed.restore_plan import Takers
+from cluster.checkpoint.reader import Reader
 from cluster.comm.channel import Channel
 from cluster.comm.router import Router
 from cluster.core import boxes
 from cluster.core.boxes import Box
-from cluster.core.dtypes import Array, Shape
+from cluster.core.dtypes import Array
 from cluster.core.errors import Error
-from cluster.layout import Block, Layout
-from cluster.layout.hosts import Hosts
-from cluster.layout.moves import cuts_of
-from cluster.runtime.restore_plan import holders_of
-from cluster.spmd import Shards
 
 BATCH_BYTES = 16 << 20
 _CHUNKS_PER_BATCH = 4
@@ -32,8 +28,8 @@ _LEAST_CHUNK_BYTES = 16 << 10
 _BYTES_PER_PART = 512  # Python's, which outweigh a small part's own
 
 
-class _State(IntEnum):
-    """A host's, in one round. All go by the highest."""
+class _Status(IntEnum):
+    """Per-host status for one round, max-reduced across hosts."""
 
     DONE = 0
     READING = 1
@@ -41,18 +37,30 @@ class _State(IntEnum):
     FAILED = 3
 
 
-class _Share(NamedTuple):
-    """What one block takes of a chunk."""
+class Inbox(NamedTuple):
+    """A tensor that is passed on: who wants which box, and this host's own arrays."""
 
-    block: Block
+    name: str  # in the checkpoint
+    takers: Takers
+    arrays: dict[Box, Array]
+
+    @classmethod
+    def of(cls, name: str, takers: Takers, held: Sequence[Box], arrays: Sequence[Array]) -> "Inbox":
+        return cls(name, takers, dict(zip(held, arrays, strict=True)))
+
+
+class _Share(NamedTuple):
+    """What one box takes of a chunk."""
+
+    box: Box
     in_chunk: Any
-    in_block: Any
+    in_box: Any
     takers: list[int]
 
 
 @dataclass(slots=True)
 class Parcel:
-    parts: list[tuple[str, Block, Any, Array]] = field(default_factory=list)
+    parts: list[tuple[int, Box, Any, Array]] = field(default_factory=list)
     nbytes: int = 0
 
 
@@ -62,40 +70,39 @@ class Passing:
     def __init__(
         self,
         reader: Reader,
-        pieces: Iterable[tuple[str, Box]],
-        tensors: Mapping[str, Shards],
-        hosts: Hosts,
+        pieces: Iterable[tuple[int, Box]],
+        tensors: Mapping[int, Inbox],
         channel: Channel,
     ) -> None:
         self._reader, self._pieces, self._tensors = reader, pieces, tensors
-        self._hosts, self._channel = hosts, channel
-        self._router = Router(hosts.count, channel.host, channel)
+        self._channel, self._shares = channel, lru_cache(64)(_shares)
+        self._router = Router(channel.size, channel.rank, channel)
         self._room = _ROOM * BATCH_BYTES
-        self._state = _State.READING
+        self._state = _Status.READING
         self._failure: Error | None = None
 
     def run(self, signature: str) -> None:
         """Collective. Returns once every checksum has passed; else all hosts raise alike."""
         outbox: dict[int, Parcel] = {}
-        chunks, highest = self._chunks(), int(_State.READING)
-        while highest != _State.DONE:
+        chunks, highest = self._chunks(), int(_Status.READING)
+        while highest != _Status.DONE:
             outbox = outbox or self._next_batch(chunks)
             highest, offers = self._send_or_offer(signature, outbox)
-            if highest == _State.FAILED:
-                self._channel.on_every_host(signature, self._raise_failure)
-            if highest == _State.OFFERING:
+            if highest == _Status.FAILED:
+                self._channel.on_every(signature, self._raise_failure)
+            if highest == _Status.OFFERING:
                 self._send_on_request(signature, outbox, offers)
 
     def _send_or_offer(
         self, signature: str, outbox: dict[int, Parcel]
     ) -> tuple[int, dict[int, int]]:
         """The highest state of any host, and the size of each parcel that this one is offered."""
-        small = self._room / self._hosts.count
+        small = self._room / self._channel.size
         sends = {
             peer: outbox.pop(peer) if parcel.nbytes <= small else parcel.nbytes
             for peer, parcel in list(outbox.items())
         }
-        state = max(self._state, _State.OFFERING if outbox else _State.DONE)
+        state = max(self._state, _Status.OFFERING if outbox else _Status.DONE)
         heard, highest = self._router.spread(signature, sends, int(state))
         self._place(each for each in heard.values() if isinstance(each, Parcel))
         return highest, {peer: each for peer, each in heard.items() if isinstance(each, int)}
@@ -113,49 +120,47 @@ class Passing:
         senders = [peer for peer, wanted in answers.items() if wanted]
         self._place(self._channel.exchange(signature, sends, senders).values())
 
-    def _next_batch(self, chunks: Iterator[tuple[str, Box, Array]]) -> dict[int, Parcel]:
+    def _next_batch(self, chunks: Iterator[tuple[int, Box, Array]]) -> dict[int, Parcel]:
         parcels: dict[int, Parcel] = defaultdict(Parcel)
         size = 0
         try:
-            for name, chunk, values in chunks:
-                shards = self._tensors[name]
-                for share in _shares(shards.layout, shards.shape, self._hosts, chunk):
+            for number, chunk, values in chunks:
+                for share in self._shares(self._tensors[number].takers, chunk):
                     part = values[share.in_chunk]
                     for host in share.takers:
-                        parcels[host].parts.append((name, share.block, share.in_block, part))
+                        parcels[host].parts.append((number, share.box, share.in_box, part))
                         parcels[host].nbytes += part.nbytes + _BYTES_PER_PART
                     size += (part.nbytes + _BYTES_PER_PART) * len(share.takers)
                 if size >= BATCH_BYTES:
                     break
             else:
-                self._state = _State.DONE
+                self._state = _Status.DONE
         except Error as error:
-            self._state, self._failure = _State.FAILED, error
-        self._place([parcels.pop(self._channel.host, Parcel())])
+            self._state, self._failure = _Status.FAILED, error
+        self._place([parcels.pop(self._channel.rank, Parcel())])
         return parcels
 
-    def _chunks(self) -> Iterator[tuple[str, Box, Array]]:
-        for name, piece in self._pieces:
-            holders = holders_of(self._tensors[name].layout, self._hosts)
-            copies = len(next(iter(holders.values())))
+    def _chunks(self) -> Iterator[tuple[int, Box, Array]]:
+        for number, piece in self._pieces:
+            name, takers, _ = self._tensors[number]
+            copies = len(next(iter(takers.ranks.values())))
             size = max(BATCH_BYTES // _CHUNKS_PER_BATCH // copies, _LEAST_CHUNK_BYTES)
             for box, values in self._reader.stream(name, piece, size):
-                yield name, box, values
+                yield number, box, values
 
     def _place(self, parcels: Iterable[Parcel]) -> None:
         for parcel in parcels:
-            for name, block, index, part in parcel.parts:
-                self._tensors[name].blocks[block][index] = part
+            for number, box, index, part in parcel.parts:
+                self._tensors[number].arrays[box][index] = part
 
     def _raise_failure(self) -> None:
         if self._failure is not None:
             raise self._failure
 
 
-@lru_cache(maxsize=64)
-def _shares(layout: Layout, shape: Shape, hosts: Hosts, chunk: Box) -> list[_Share]:
-    cuts, holders = cuts_of(layout, shape), holders_of(layout, hosts)
+def _shares(takers: Takers, chunk: Box) -> list[_Share]:
     return [
-        _Share(block, boxes.index(box, chunk), boxes.index(box, cuts.box(block)), holders[block])
-        for block, box in cuts.touching(chunk)
+        _Share(box, boxes.index(part, chunk), boxes.index(part, box), takers.ranks[box])
+        for box in takers.touching(chunk)
+        if (part := boxes.overlap(box, chunk)) is not None
     ]

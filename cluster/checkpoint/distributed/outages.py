@@ -4,17 +4,12 @@ import logging
 import threading
 import time
 
-from cluster.comm.failure import LostError
-from cluster.comm.mailbox import ReleasedError
+from cluster.comm.failure import LostError, ReleasedError
 from cluster.core.errors import DeadlineExceededError, Error, UnavailableError
 
 log = logging.getLogger("podslice")
 FIRST_PAUSE_SECONDS = 1.0
 _LONGEST_PAUSE_SECONDS = 30.0
-
-
-class OutageError(UnavailableError):
-    """Storage that this job has used does not answer, so another try may succeed."""
 
 
 def is_transient(error: BaseException) -> bool:
@@ -38,11 +33,10 @@ class Outage:
         left = self._timeout - self.seconds
         if left <= 0:
             raise UnavailableError(
-                f"gave up {what}, since its storage has been away for hang_timeout "
-                f"({self._timeout:g} s): {error}"
+                f"gave up {what}, since its storage has been away for {self._timeout:g} s: {error}"
             ) from None
         log.warning(
-            "STORAGE IS AWAY: %s has to wait, and the job fails if that lasts %.0f s more: %s",
+            "STORAGE IS AWAY: %s has to wait, and fails if that lasts %.0f s more: %s",
             what,
             left,
             error,

@@ -1,0 +1,51 @@
+"""What a host computes on. `Backend` itself is NumPy's, and others override what differs."""
+
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any
+
+from cluster.backends.virtual import Place
+from cluster.checkpoint.leaves.handler import LeafHandler
+from cluster.comm.communicator import Communicator
+from cluster.core.errors import FailedPreconditionError
+from cluster.layout import Mesh
+from cluster.layout.hosts import Hosts
+from cluster.spmd import MeshDevice
+
+
+class Backend:
+    """One host's."""
+
+    splits_evenly = False  # whether a sharded dimension must divide
+
+    def places(self) -> list[Place] | None:
+        """Where each of the job's devices lies in its slice, if they are real chips."""
+        return None
+
+    def mesh_device(self, mesh: Mesh, hosts: Hosts, host: int, link: Communicator) -> MeshDevice:
+        """Called once, before any of the methods below."""
+        return MeshDevice(mesh, hosts, host, link)
+
+    @property
+    def jax_mesh(self) -> Any:
+        raise FailedPreconditionError(
+            "a job on NumPy has no jax_mesh: add `backend: jax` to the launch file"
+        )
+
+    def leaf_handlers(self, host: int, hosts: int) -> Sequence[LeafHandler]:
+        """For its framework's arrays, where a job's differ from the usual ones."""
+        return ()
+
+    def check_before_save(
+        self, device: MeshDevice, has_mesh_tensors: bool
+    ) -> Callable[[], None] | None:
+        """Starts a proof that the hosts are in step, and gives the call that awaits it."""
+        return None
+
+    def for_driver(self, result: Any) -> Any:
+        """A function's result, as it is sent."""
+        return result
+
+    def look(self, frames: Sequence[FrameType], uses_cpu: bool) -> tuple[bool, int | None]:
+        """Whether the program may be working, and the number of its wait for a device, if any."""
+        return uses_cpu, None

@@ -1,0 +1,74 @@
+"""How the ranks reach a checkpoint's files."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from cluster.checkpoint import opening
+from cluster.checkpoint.reader import Reader
+from cluster.comm.failure import Failure
+from cluster.comm.group import Group
+from cluster.core.errors import FailedPreconditionError, NotFoundError
+from cluster.storage.base import Files
+from cluster.storage.files import is_url, storage_for
+
+T = TypeVar("T")
+_CURE = "use a file system that all ranks share, or a URL such as s3://bucket/run"
+
+
+class Disks:
+    """Every rank sees the same storage. A job on several nodes has a subclass that need not."""
+
+    def at_home(self, path: str, function: Callable[..., T], *arguments: Any) -> T:
+        """Calls a picklable function on the node whose copy of `path` counts."""
+        return function(*arguments)
+
+    def route_save(self, prefix: str, folder: str) -> object:
+        """On rank 0: what every rank's `write` needs, for parts that go into `folder`."""
+        return None
+
+    def write(
+        self,
+        group: Group,
+        route: Any,
+        paths: Sequence[str],
+        work: Callable[[Files | None], T],
+    ) -> T | Failure:
+        """Collective. `work` makes the files at `paths`, by the way that it is given."""
+
+        def write() -> T:
+            try:
+                return work(None)
+            except NotFoundError as error:
+                if group.rank == 0 or is_url(paths[0]):
+                    raise
+                raise FailedPreconditionError(
+                    f"rank {group.rank} does not see the folder that rank 0 made ({error}): {_CURE}"
+                ) from None
+
+        return group.attempt(write)
+
+    def forget_routes(self) -> None:
+        """On rank 0, after a save has failed."""
+
+    @contextmanager
+    def find(self, path: str) -> Iterator[tuple[Reader, object]]:
+        """On rank 0: the checkpoint that `path` means now, and what every rank's `read` needs."""
+        yield opening.open(path), None
+
+    @contextmanager
+    def read(self, reader: Reader, route: Any, rank: int) -> Iterator[Reader]:
+        """This rank's reader, from its subset of rank 0's."""
+        try:
+            with reader:
+                yield reader
+        except NotFoundError:
+            if rank == 0 or storage_for(index := reader.files()[0]).is_file(index):
+                raise
+            raise FailedPreconditionError(
+                f"rank {rank} does not see {index}, which rank 0 has read: {_CURE}"
+            ) from None
+
+    def strays(self, group: Group, directory: str) -> list[int]:
+        """Collective. The ranks with checkpoints in a `directory` that is their own."""
+        return []
