@@ -20,6 +20,7 @@ class XlaWatch:
         self._is_on_cpu = is_on_cpu
         self._arrays: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self._changes = 0
+        self._place: object = None
 
     def look(self, frames: Sequence[FrameType], uses_cpu: bool) -> tuple[bool, int | None]:
         """Whether the program may be working, and the number of the wait that it is in, if any."""
@@ -28,9 +29,12 @@ class XlaWatch:
         live = {id(array): array for array in jax.live_arrays()}  # type: ignore[no-untyped-call]
         has_moved = not all(key in self._arrays for key in live)
         self._arrays = WeakValueDictionary(live)
+        place, self._place = self._place, (frames[-1].f_code, frames[-1].f_lasti)
         if has_moved or is_in(frames[-1], "jax._src.compiler"):
             self._changes += 1
             return True, None
+        if place != self._place:  # `is_ready` can crash beside a `delete` on the program's thread
+            return uses_cpu, None
         # The CPU runs a small computation inside the call, before it has any results.
         if any(map(_is_pending, live.values())) or (self._is_on_cpu and _calls_jax(frames[-1])):
             return not self._is_on_cpu, self._changes  # an accelerator's work cannot be seen

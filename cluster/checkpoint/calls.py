@@ -28,7 +28,8 @@ def save(
 ) -> SaveReport:
     """Saves `state` as one bundle, and returns once that is durable. Every rank calls it."""
     ranks = as_save_group(group, timeout)
-    return _save_and_wait(ranks, SaveRequest(ranks.path_to_save(prefix)), state)
+    path = ranks.path_to_save(prefix)
+    return _save_and_wait(ranks, SaveRequest(path, ranks.directory_of(path)), state)
 
 
 def restore(

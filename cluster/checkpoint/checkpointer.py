@@ -114,7 +114,7 @@ class Checkpointer:
     def steps(self) -> list[int]:
         """The steps that are there, rising, once this process's own save has ended."""
         self._ranks.saver.drain()
-        return list(self._ranks.commit("ask", self._spec, "history").steps)
+        return list(self._ranks.commit("ask", self._spec, "steps"))
 
     def watch(self, timeout: float | None = None) -> Iterator[int]:
         """Each step that is there or comes, until none has come for `timeout` seconds.

@@ -5,7 +5,7 @@ import io
 import logging
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import ParamSpec
 
 import typer
@@ -57,7 +57,9 @@ def _reported(error: Exception) -> typer.Exit:
 
 def say(message: str, *, label: str = "", color: str | None = None) -> None:
     """Write to stderr, so that stdout holds only the program's output. Text is never markup."""
-    typer.echo((typer.style(f"{label}: ", color, bold=True) if label else "") + message, err=True)
+    text = (typer.style(f"{label}: ", color, bold=True) if label else "") + message
+    with suppress(OSError, ValueError):  # a SIGTERM that ends `tee` must not cost the last save
+        typer.echo(text, err=True)
 
 
 class _Progress(logging.Handler):

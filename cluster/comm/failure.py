@@ -101,7 +101,8 @@ def _rebuild(failure: Failure, text: str, located: bool) -> Exception:
                 "__str__": lambda _: text,
                 "__reduce__": lambda _: (_rebuild, (failure, text, located)),
             }
-            error = base.__new__(type(failure.kind, (base,), members))
+            needed = (text, [Error(text)]) if issubclass(base, BaseExceptionGroup) else ()
+            error = base.__new__(type(failure.kind, (base,), members), *needed)
             for name, value in failure.fields.items():
                 with suppress(Exception):
                     setattr(error, name, pickle.loads(value))

@@ -251,6 +251,8 @@ class Attempt:
                 return
             hosts, pulses = wording.numbered("host", ending.values()), self.monitor.pulses
             is_moving = pulses[0].is_saving or any(pulses[i].is_busy for i in ending.values())
+            joined = {pulse.pending_save for pulse in pulses}  # it may wait for queued JAX steps
+            is_moving |= len(joined) == 1 and None not in joined
             if self.has_losses or not is_moving or time.monotonic() > deadline:
                 log.warning("gave up the save on %s", hosts)
                 return

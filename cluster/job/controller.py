@@ -10,6 +10,7 @@ import threading
 import time
 import uuid
 from collections.abc import Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -37,6 +38,7 @@ _POLL_SECONDS = 0.1
 # A program has this long to make its first call of should_stop. Ray's own stop allows 3 s.
 _LISTEN_SECONDS = 2.0
 _SIGTERM = Fault(Cause.DRIVER_SIGTERM, UnavailableError("SIGTERM"))
+_unheeded = threading.Event()  # a SIGTERM that a function outran stops a sweep's next job
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +92,7 @@ class Controller(RayGang):
         self._attempt: Attempt | None = None
         self._attempts = self._restarts = 0
         self._causes: list[str] = []  # of each new attempt, whether or not it used a restart
-        self._stop: Fault | None = None
+        self._stop = _SIGTERM if _unheeded.is_set() else None
         self._lock, self._closed = threading.RLock(), threading.Event()
         name = f"{config.job_name}-{uuid.uuid4().hex[:12]}"
         self._holder = Holder.here(name, f"the job {config.name!r}")
@@ -128,7 +130,7 @@ class Controller(RayGang):
                     state = self._step(state, work)
             except KeyboardInterrupt:
                 if self._stop is _SIGTERM and self._attempt is None:
-                    raise Stopped from None
+                    raise self._stopped(None, _SIGTERM) from None
                 raise
         return state.results
 
@@ -257,22 +259,28 @@ class Controller(RayGang):
                 )
                 attempt.finish()
                 self._attempt = None
+        if fault.cause is Cause.WORKER_SIGTERM and not self._restarts:
+            return type(fault.error)(
+                f"{fault}. The same command resumes the job; with `restarts` it goes on by itself"
+            )
         if not self._restarts or fault.cause is Cause.PROGRAM_ERROR:
             return fault.error
         error, (cause, *details) = copy.copy(fault.error), str(fault).partition("\n")
-        error.args = ("".join([f"{cause}. All {self._restarts} restarts are used up", *details]),)
+        used = "The one restart is" if self._restarts == 1 else f"All {self._restarts} restarts are"
+        error.args = ("".join([f"{cause}. {used} used up", *details]),)
         return error
 
     def _stopped(self, attempt: Attempt | None, fault: Fault) -> Stopped:
         self._stop = fault
         if attempt is not None:
             attempt.wait_for_saves()
-            if attempt.monitor.program_listens or fault is not _SIGTERM:
-                log.warning("stopped before its end (%s). The same command resumes it", fault)
+        log.warning("stopped before its end (%s). The same command resumes it", fault)
+        _unheeded.clear()
         return Stopped()
 
     def _on_sigterm(self) -> None:
         self._stop = _SIGTERM
+        _unheeded.set()
         if not self._connection.is_private:
             exit_if_head_goes(self._head, self._closed)
         if self._attempt is None:  # between two attempts there is nothing to save
@@ -284,12 +292,15 @@ class Controller(RayGang):
         if (earlier := attempt.monitor.fault) is not None and earlier.cause is Cause.HANG:
             attempt.monitor.fault = None
         self._status.update(state="running")
+        call = None
         try:
             call = self._begin_turn(work)
             self._wait_for(call, attempt, may_interrupt)
             report: system.RunReport = self._answer(call)
         except (KeyboardInterrupt, _Abandoned):
             attempt.system.abort.remote("the driver has ended the run")
+            if call is not None:
+                call.future().add_done_callback(Future.exception)  # Ray prints an unread error
             attempt.relay.catch_up()
             raise
         except UnavailableError:
@@ -318,8 +329,11 @@ class Controller(RayGang):
                 continue
             noticed = noticed or time.monotonic()
             if not monitor.program_listens:
-                if time.monotonic() - noticed > _LISTEN_SECONDS:
+                is_late = time.monotonic() - noticed > _LISTEN_SECONDS
+                if is_late and not monitor.program_has_returned:
                     raise _Abandoned(monitor.notice)
             elif monitor.notice is _SIGTERM and not has_told:
                 has_told = True
-                log.warning("SIGTERM: should_stop() is now true. A second one does not wait")
+                log.warning(
+                    "SIGTERM: should_stop() is now true. A second one waits only for a save"
+                )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import ActorDiedError, OutOfMemoryError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from actors import system
@@ -104,6 +104,10 @@ class Monitor:
     def program_listens(self) -> bool:
         return any(pulse.listens for pulse in self.pulses)
 
+    @property
+    def program_has_returned(self) -> bool:
+        return all(pulse.has_returned for pulse in self.pulses)
+
     def _is_open(self, pause: float) -> bool:
         return not self._closing.wait(pause) and ray.is_initialized()
 
@@ -144,8 +148,11 @@ class Monitor:
         if beat.call in ready:
             try:
                 self._hear(beat, ray.get(beat.call), now)
-            except RayError:  # the run that meets a death reports it
+            except (ActorDiedError, OutOfMemoryError):  # the run that meets a death reports it
                 beat.is_dead = True
+            except RayError as error:
+                log.debug("a heartbeat failed: %s", error)
+                self._hear(beat, Pulse(is_busy=True), now)
             beat.call, beat.probe, beat.was_frozen = None, None, False
         elif beat.call is None:
             period = beat.period / (1 if self.notice is None else 4)

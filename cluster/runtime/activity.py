@@ -1,5 +1,6 @@
 """Whether a process is working, waiting for XLA, idle or frozen."""
 
+import os
 import sys
 import time
 from collections.abc import Sequence
@@ -32,7 +33,7 @@ class Activity:
         self._period = min(max(period, _SHORTEST_SECONDS), _LONGEST_SECONDS)
         self._backend = backend
         self._time, self._cpu = time.monotonic(), time.process_time()
-        self._sample = Sample()
+        self._sample, self._printed = Sample(), _bytes_printed()
 
     def sample(self, thread: int | None = None) -> Sample:
         """`thread` is the one that runs the program, if any does."""
@@ -42,8 +43,18 @@ class Activity:
             self._sample = Sample(is_busy)
             if self._backend is not None:
                 self._sample = Sample(*self._backend.look(frames_of(thread), is_busy))
+            printed, self._printed = self._printed, _bytes_printed()
+            if self._printed != printed:  # as an upload does, which needs little CPU
+                self._sample = self._sample._replace(is_busy=True)
             self._time, self._cpu = time.monotonic(), time.process_time() + others
         return self._sample
+
+
+def _bytes_printed() -> int:
+    """A worker's stdout and stderr are files."""
+    with suppress(OSError):
+        return os.fstat(1).st_size + os.fstat(2).st_size
+    return 0
 
 
 def _cpu_of_children() -> float:
@@ -65,7 +76,11 @@ def frozen(pids: Sequence[int]) -> list[int]:
         return [pid for pid in pids if _is_stopped(pid)]
     before = list(map(_cpu_nanoseconds, pids))
     time.sleep(_PROBE_SECONDS)
-    return [pid for pid, then in zip(pids, before, strict=True) if _cpu_nanoseconds(pid) == then]
+    return [
+        pid
+        for pid, then in zip(pids, before, strict=True)
+        if (_is_stopped(pid) if then is None else _cpu_nanoseconds(pid) == then)
+    ]
 
 
 def _is_stopped(pid: int) -> bool:

@@ -32,8 +32,10 @@ class Pulse:
 
     wait: Wait | None = None
     is_finished: bool = False  # it has left its function, and waits for nothing
+    has_returned: bool = False  # it has left its function, though a save may be pending
     is_busy: bool = False
     is_saving: bool = False
+    pending_save: int | None = None  # the number of the one that it has joined
     last_checkpoint: str | None = None
     listens: bool = False  # whether its program has called should_stop
     is_terminated: bool = False  # whether its process has had SIGTERM

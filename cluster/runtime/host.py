@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -114,8 +115,8 @@ class Host(VirtualChips):
                 error = Error(f"the program called sys.exit({stop.code!r})")
                 raise error.with_traceback(stop.__traceback__) from None
             result = None
-        except ValueError as error:
-            if "only works in main thread" in str(error):
+        except (ValueError, RuntimeError) as error:  # from `signal`, asyncio or uvloop
+            if re.search("(only works in|only be called from the) main thread", str(error)):
                 error.args = (f"{error}. {_SIGNAL_CURE}",)
             raise
         return self._backend.for_driver(result)
@@ -230,8 +231,10 @@ class Host(VirtualChips):
         return Pulse(
             wait,
             is_finished=run.thread is None and wait is None and not saver.is_saving,
+            has_returned=run.thread is None,
             is_busy=is_busy,
             is_saving=saver.is_saving,
+            pending_save=saver.started if saver.is_pending else None,
             last_checkpoint=saver.last_checkpoint,
             listens=run.listens,
         )

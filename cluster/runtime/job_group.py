@@ -6,6 +6,7 @@ from dataclasses import astuple
 from typing import Any
 
 from cluster.backends.backend import Backend
+from cluster.checkpoint.directory.retention import Retention
 from cluster.checkpoint.directory.run_directory import DirectorySpec
 from cluster.checkpoint.distributed.disks import Disks
 from cluster.checkpoint.distributed.restoring import Load, Options
@@ -42,7 +43,7 @@ class JobGroup(SaveGroup):
         self.own_handlers = [MeshLeaves(device), *backend.leaf_handlers(self.rank, self.size)]
         self.variables = NamedVariables(device.variables)
         self._paths, self._device, self._backend = paths, device, backend
-        self._current, self._peers = current, peers
+        self._current, self._peers, self._retention = current, peers, config.retention
         self._directory = paths.for_writing(config.directory) if config.directory else None
         server = peers.file_server
         self.disks = Disks() if server is None else NodeDisks(server, self.size, self._directory)
@@ -84,6 +85,11 @@ class JobGroup(SaveGroup):
         if self._paths.is_moved(path):
             return self.disks.at_home(source, self._paths.for_reading, os.fspath(path))
         return source
+
+    def directory_of(self, prefix: str) -> DirectorySpec | None:
+        if self._directory is None or os.path.dirname(prefix) != self._directory.rstrip("/"):
+            return None
+        return DirectorySpec(self._directory, self.owner, Retention.of(**self._retention))
 
     def default_state(self) -> Mapping[str, Any]:
         return self._device.variables

@@ -73,6 +73,11 @@ class Manifest:
     divergences: list[Divergence] | None = None  # None if no save has looked for NaNs
     ranking: Ranking | None = None  # that of the last save, for readers that name none
 
+    @property
+    def version(self) -> str:
+        """It changes with every save, even one of the same step."""
+        return next((f"{name} {each.digest}" for name, each in reversed(self.entries.items())), "")
+
 
 def read_manifest(directory: str) -> Manifest:
     """Returns an empty manifest if the file is missing or corrupt."""

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from cluster.checkpoint.directory import steps
 from cluster.checkpoint.directory.lease import Holder, lease_on
+from cluster.checkpoint.directory.manifest import read_manifest
 from cluster.checkpoint.directory.owner import Owner, read_owner, write_owner
 from cluster.checkpoint.directory.retention import Retention
 from cluster.checkpoint.directory.steps import History
@@ -37,6 +38,7 @@ class RunDirectory:
         self.path, self.spec = spec.path, spec
         self._lease, self._memory = lease_on(spec.path, holder), memory
         self._contact = Contact.NONE
+        self._version: str | None = None  # of the directory, as this job last restored or saved
         if memory is not None:
             with suppress(OSError, ValueError):
                 self._contact = Contact(int(Path(memory).read_bytes()))
@@ -51,10 +53,16 @@ class RunDirectory:
             )
         if past.prefixes and (stored := read_owner(self.path)):
             self.spec.owner.check_reader(self.path, stored)
+        self._version = past.version
         if self._contact == Contact.SAVED:  # a restart must not leave the directory to a rival
             self.claim()
         self._note(Contact.SAW_CHECKPOINT if past.prefixes else Contact.REACHED)
         return past
+
+    def steps(self) -> list[int]:
+        found = list(steps.history(self.path).steps)
+        self._note(Contact.REACHED)
+        return found
 
     def was_reached(self) -> bool:
         """Whether its storage has ever answered this job. If not, a failure is no mere outage."""
@@ -71,6 +79,11 @@ class RunDirectory:
             is_in_use = steps.has_checkpoints(self.path)
             if is_in_use and (stored := read_owner(self.path)):
                 self.spec.owner.check_writer(self.path, stored)
+            if is_in_use and self._version not in (None, read_manifest(self.path).version):
+                raise FailedPreconditionError(
+                    f"another job has saved to {self.path} since this one restored, and this save "
+                    "would set its work back: restore again, or use another directory"
+                )
             write_owner(self.path, self.spec.owner)
         except BaseException:
             self._lease.release()
@@ -83,7 +96,8 @@ class RunDirectory:
     def record(self, step: int, with_nans: Collection[str], metrics: Mapping[str, float]) -> None:
         """Follows the commit of `step`, whose tensors `with_nans` hold NaNs."""
         self._note(Contact.SAVED)
-        steps.record(self.path, step, self.spec.retention, with_nans, metrics)
+        self._version = None  # a failure may come before or after the manifest is written
+        self._version = steps.record(self.path, step, self.spec.retention, with_nans, metrics)
 
     def close(self) -> None:
         self._lease.release()

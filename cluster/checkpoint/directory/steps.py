@@ -7,7 +7,7 @@ next. So a crash at any point leaves a state file that names a whole checkpoint.
 import logging
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
@@ -67,8 +67,8 @@ def record(
     retention: Retention,
     with_nans: Collection[str] = (),
     metrics: Mapping[str, float] | None = None,
-) -> None:
-    """Makes the committed `step` the latest, and removes what has expired."""
+) -> str:
+    """Makes the committed `step` the latest, and removes what has expired. Gives the version."""
     storage, name = storage_for(directory), name_of(step)
     prefix = os.path.join(directory, name)
     with locked(os.path.join(directory, STATE_FILE)):
@@ -89,7 +89,7 @@ def record(
         earlier = [each for each in entries if index_file(each) in names]
         divergences, onset = track(manifest.divergences, with_nans, earlier, is_sound)
         if onset is not None and onset.before:
-            log.warning("DIVERGED: %s", _describe(onset, prefix))
+            log.warning("DIVERGED: %s", _describe(divergences, prefix))
         entries[name] = Entry(digest, shards, metrics=dict(metrics or {}))
         steps = [*map(step_of, earlier), step]
         expired = set(map(name_of, retention.expired(steps, lambda at: is_sound(name_of(at)))))
@@ -116,14 +116,20 @@ def record(
         if not is_url(directory):  # the lock shows that their writers are dead
             for staged in filter(_STAGED.fullmatch, names):
                 storage.discard(os.path.join(directory, staged))
+    return manifest.version
 
 
-def _describe(divergence: Divergence, prefix: str) -> str:
-    verb = "holds" if len(divergence.tensors) == 1 else "hold"
+def _describe(divergences: Iterable[Divergence], prefix: str) -> str:
+    """The earliest comes first, since what was saved after it holds NaNs too."""
+    first, *later = (each for each in divergences if each.before)
+    verb = "holds" if len(first.tensors) == 1 else "hold"
     return (
-        f"{wording.some(divergence.tensors)} {verb} NaNs in {prefix}. What was saved before the "
-        f"first NaN, {', '.join(divergence.before)}, is kept for as long as they last: to go on "
+        f"{wording.some(first.tensors)} {verb} NaNs in {prefix}. What was saved before the "
+        f"first NaN, {', '.join(first.before)}, is kept for as long as they last: to go on "
         "from there, restore that step"
+    ) + "".join(
+        f". {wording.some(each.tensors)} had none until {', '.join(each.before)}, also kept"
+        for each in later
     )
 
 
@@ -176,7 +182,7 @@ def mark(directory: str, prefix: str, damaged: bool) -> None:
 class History:
     prefixes: list[str] = field(default_factory=list)  # latest first
     warnings: list[str] = field(default_factory=list)
-    version: str = ""  # changes with every save, even one of the same step
+    version: str = ""  # the manifest's
     steps: dict[int, str] = field(default_factory=dict)  # the prefixes that are there, rising
 
 
@@ -244,13 +250,12 @@ def history(directory: str) -> History:
                 f"starting from step 0: {wording.some(sorted(present))} in {directory} has no step"
             )
     prefixes = [os.path.join(directory, name) for name in found]
-    diverged = [each for each in manifest.divergences or () if each.before]
-    warnings += [f"DIVERGED: {_describe(each, prefixes[0])}" for each in diverged]
-    version = next((entry.digest for entry in reversed(manifest.entries.values())), "")
+    if any(each.before for each in manifest.divergences or ()):
+        warnings.append(f"DIVERGED: {_describe(manifest.divergences or (), prefixes[0])}")
     doomed = {name for name, entry in manifest.entries.items() if entry.doomed}
     there = {step_of(name): name for name in reversed(unlisted) if name not in doomed}
     steps = {step: os.path.join(directory, there[step]) for step in sorted(there)}
-    return History(prefixes, warnings, version, steps)
+    return History(prefixes, warnings, manifest.version, steps)
 
 
 def _listed(directory: str, names: set[str]) -> list[str]:

@@ -71,6 +71,10 @@ class SaveGroup(ABC):
     def path_to_restore(self, path: PathLike) -> str:
         return as_path(path)
 
+    def directory_of(self, prefix: str) -> DirectorySpec | None:
+        """The group's own directory, if `prefix` is in it. A save there needs its lease."""
+        return None
+
     def default_state(self) -> Mapping[str, Any]:
         """What is saved when no state is given."""
         return {}

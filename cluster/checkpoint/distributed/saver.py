@@ -91,6 +91,10 @@ class Saver:
             raise error
         return handle
 
+    @property
+    def is_pending(self) -> bool:
+        return self._pending is not None and not self._pending.done()
+
     def drain(self) -> None:
         """Let the pending save finish."""
         if self._pending is not None:
