@@ -44,7 +44,7 @@ class Resume:
 
     def patiently(self, work: Callable[[], T]) -> T:
         """Collective `work`, again for as long as an object store that has answered is away."""
-        outage = Outage(self._ranks.timeout, time.monotonic())
+        outage = Outage(self._ranks.timeout, self._ranks.timeout_setting, time.monotonic())
 
         def pause(error: Error) -> None:
             if not self._ranks.commit("ask", self._spec, "was_reached"):

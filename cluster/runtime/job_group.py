@@ -27,7 +27,7 @@ from cluster.storage.paths import PathLike
 
 
 class JobGroup(SaveGroup):
-    noun = "host"
+    noun, timeout_setting = "host", "hang_timeout"
 
     def __init__(
         self,

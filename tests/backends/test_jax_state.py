@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from cluster import checkpoint, errors, ops, start
-from cluster.runtime.saver import Saver
+from cluster.checkpoint.distributed import save_task
 
 EXAMPLES = Path(__file__).parents[2] / "scripts" / "examples"
 W = np.arange(96, dtype=np.float32).reshape(8, 12)
@@ -186,24 +186,25 @@ def test_the_example_learns_stops_and_resumes_bit_for_bit(job, tmp_path):
     model = {"type": "BPE", "vocab": dict(zip("abcd", range(4), strict=True)), "merges": []}
     (tmp_path / "tokenizer.json").write_text(json.dumps({"version": "1.0", "model": model}))
 
-    def train(worker, stop_at=None):
+    def train(worker, folder, stop_at=None):
         sys.path.insert(0, str(EXAMPLES))
         import finetune_jax
 
         calls = itertools.count(1)
-        worker.should_stop = lambda: next(calls) == stop_at
-        try:
+        with (
+            checkpoint.Checkpointer(folder, group=worker) as own,
+            pytest.MonkeyPatch.context() as patch,
+        ):
+            patch.setattr(worker, "should_stop", lambda: next(calls) == stop_at)
+            patch.setattr(type(worker), "checkpoints", own)
             return finetune_jax.main(worker, tmp_path, tmp_path / "text", 3, 4, 8, 0.05, 100)
-        finally:
-            del worker.should_stop
 
-    directory = Path(job.config.checkpoints.directory)
-    whole, same = job.run(train)
+    directory = tmp_path / "run"
+    whole, same = job.run(train, tmp_path / "undisturbed")
     assert whole == same
     assert whole[-1] < 0.9 * whole[0]
-    directory.rename(tmp_path / "undisturbed")
-    assert job.run(train, 1)[0] == whole[:1]
-    assert job.run(train)[0] == whole[1:]
+    assert job.run(train, directory, 1)[0] == whole[:1]
+    assert job.run(train, directory)[0] == whole[1:]
     with checkpoint.open(directory) as ours, checkpoint.open(tmp_path / "undisturbed") as theirs:
         assert all(np.array_equal(ours.read(name), theirs.read(name)) for name in theirs.keys())  # noqa: SIM118
 
@@ -245,8 +246,8 @@ def test_hosts_that_ran_different_ops_return_nothing(job):
 
 
 def test_a_background_save_outlives_donation(thread_job, tmp_path, monkeypatch):
-    donated, write = threading.Event(), Saver.write_bundles
-    monkeypatch.setattr(Saver, "write_bundles", lambda *args: donated.wait(30) and write(*args))
+    donated, write = threading.Event(), save_task.write_parts
+    monkeypatch.setattr(save_task, "write_parts", lambda *args: donated.wait(30) and write(*args))
 
     def train(worker):
         step = jax.jit(lambda x: x + 1, donate_argnums=0)

@@ -5,16 +5,14 @@ import threading
 
 import numpy as np
 import pytest
-from cluster.checkpoint.formats.bundle.excerpts import excerpts
-from cluster.runtime.restore_plan import Plan
 
 from cluster import Layout, Mesh, checkpoint
 from cluster.checkpoint.commit.transaction import begin
-from cluster.checkpoint.distributed.save_plan import TensorSpec, saving_spec
+from cluster.checkpoint.distributed.restore_plan import RestorePlan, Takers
+from cluster.checkpoint.distributed.save_plan import Kind, Writer, plan_save
 from cluster.checkpoint.formats.bundle.writer import Piece, write_parts
 from cluster.checkpoint.pieces.tiling import find_overlap
 from cluster.core import boxes
-from cluster.layout.hosts import Hosts
 
 
 def lines_run(function):
@@ -39,23 +37,28 @@ def lines_run(function):
 def costs(folder, devices, tensors):
     layout = Layout(Mesh({"x": devices // 4, "y": 4}), ("x", "y"))
     array = np.zeros(layout.global_shape((1, 2)), np.float32)
-    specs = [TensorSpec(f"t{n}", array.shape, array.dtype, layout) for n in range(tensors)]
-    plan, prefix = saving_spec(specs), str(folder / f"{devices}-{tensors}")
+    holders = {
+        layout.box(array.shape, layout.block_of(at)): [Writer(at, 0)] for at in range(devices)
+    }
+    kinds = [Kind(f"t{n}", 1, array.shape, array.dtype, holders) for n in range(tensors)]
+    plan, prefix = plan_save(kinds, devices), str(folder / f"{devices}-{tensors}")
 
     def open_all():
         reader = checkpoint.open(prefix)
-        for spec in specs:
-            reader.check_sizes(spec.name)
-            assert len(reader.pieces(spec.name)) == devices
+        for kind in kinds:
+            reader.check_sizes(kind.name)
+            assert len(reader.pieces(kind.name)) == devices
 
-    with begin(prefix, [f"part-{device}" for device in plan]) as transaction:
-        parts = [
-            [Piece(spec.name, spec.shape, box, array[boxes.index(box)]) for spec, box in saves]
-            for saves in plan.values()
-        ]
+    def piece_of(order):
+        return Piece(
+            kinds[order.kind].name, array.shape, order.piece, array[boxes.index(order.piece)]
+        )
+
+    with begin(prefix, [f"part-{writer.rank}" for writer in plan]) as transaction:
+        parts = [list(map(piece_of, orders)) for orders in plan.values()]
         write_parts(dict(zip(transaction.destinations, parts, strict=True)))
         merging = lines_run(transaction.commit)
-    return np.array([lines_run(lambda: saving_spec(specs)), merging, lines_run(open_all)])
+    return np.array([lines_run(lambda: plan_save(kinds, devices)), merging, lines_run(open_all)])
 
 
 @pytest.mark.parametrize(
@@ -86,9 +89,15 @@ def test_planning_a_restore_grows_with_the_pieces_and_not_with_pairs_of_hosts(tm
 
         def plan():
             reader = checkpoint.open(prefix)
-            needs = Plan(reader, dict.fromkeys("ab", wanted), Hosts(count, 2)).needs
-            cut = excerpts(reader._index, needs, range(count))
-            assert {len(entries) for entries in cut.values()} == {1 + 2 + 4}
+            takers = {}
+            for device in range(2 * count):
+                takers.setdefault(wanted.box(array.shape, wanted.block_of(device)), {})[
+                    device // 2
+                ] = None
+            planned = RestorePlan(reader, "ab", count, can_pass=True)
+            planned.add([0, 1], Takers({box: list(ranks) for box, ranks in takers.items()}))
+            cut = [reader._index.excerpt(duties.needs) for duties in planned.duties]
+            assert set(map(len, cut)) == {1 + 2 + 4}
 
         return lines_run(plan)
 

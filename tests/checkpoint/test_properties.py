@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cluster import checkpoint, errors
-from cluster.checkpoint.distributed.save_plan import TensorSpec, saving_spec
+from cluster import checkpoint
+from cluster.checkpoint.distributed.save_plan import Kind, Writer, plan_save
 from cluster.checkpoint.dtensor_prefixes import device_prefix
 from cluster.checkpoint.formats.bundle import table
 from cluster.checkpoint.pieces.checksum import combine, crc32c
@@ -70,28 +70,24 @@ def test_split_keeps_row_major_order(box, limit):
 
 @quick
 @given(st.lists(st.integers(0, 7), max_size=3), st.permutations(["x", "y", "z", None, None]))
-def test_each_element_is_saved_once_by_its_lowest_holder(shape, axes):
+def test_each_element_of_a_small_tensor_is_saved_once_by_its_lowest_holder(shape, axes):
     shape, layout = tuple(shape), Layout(Mesh({"x": 2, "y": 3, "z": 2}), tuple(axes[: len(shape)]))
-    spec = TensorSpec("w", shape, np.dtype("f4"), layout)
-    plan = saving_spec([spec])
+    held, holders = [layout.box(shape, layout.block_of(device)) for device in range(12)], {}
+    for device, box in enumerate(held):
+        holders.setdefault(box, []).append(Writer(device, 0))
+    plan = plan_save([Kind("w", 1, shape, np.dtype("f4"), holders)], 12)
     assert list(plan) == sorted(plan)
-    assert saving_spec([spec], range(4, 8)) == {d: plan[d] for d in plan if 4 <= d < 8}
     if 0 in shape:
-        assert plan == {0: [(spec, boxes.whole(shape))]}
+        assert [(at.rank, order.piece) for at, (order,) in plan.items()] == [
+            (0, boxes.whole(shape))
+        ]
         return
-    held = [layout.box(shape, layout.block_of(device)) for device in range(12)]
     times_saved = np.zeros(shape, int)
-    for device, ((_, box),) in plan.items():
-        assert boxes.size_of(box)
-        assert device == held.index(box)
-        times_saved[boxes.index(box)] += 1
+    for writer, (order,) in plan.items():
+        assert boxes.size_of(order.piece)
+        assert writer.rank == held.index(order.piece)
+        times_saved[boxes.index(order.piece)] += 1
     assert (times_saved == 1).all()
-
-
-def test_two_tensors_with_one_name():
-    spec = TensorSpec("w", (), np.dtype("f4"), Layout(Mesh({"x": 1}), ()))
-    with pytest.raises(errors.InvalidArgumentError, match="'w'"):
-        saving_spec([spec, spec])
 
 
 @pytest.mark.parametrize(

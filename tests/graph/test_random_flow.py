@@ -136,7 +136,8 @@ def test_jax_agrees_with_tensorflow(seed, v1, tmp_path):
         feeds = rng.standard_normal((4, 2, 3))
         expected = [session.run("out:0", {"x:0": x, "y:0": y}) for x, y in feeds]
     (tmp_path / "graph.pb").write_bytes(built.as_graph_def().SerializeToString())
-    function = jax.jit(graph.to_jax(graph.load(tmp_path / "graph.pb"), ["out:0"], ["x:0", "y:0"]))
+    model = graph.load(tmp_path / "graph.pb")
+    function = jax.jit(graph.to_jax(model, ["out:0"], ["x:0", "y:0"], initialize=True))
     with jax.enable_x64():
         got = [function(x, y)[0] for x, y in feeds]
     np.testing.assert_allclose(got, expected, rtol=1e-10, atol=1e-12, strict=True)

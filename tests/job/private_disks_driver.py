@@ -67,8 +67,8 @@ def read(worker, path):
     return worker.restore(path, {"w": np.zeros(3)})["w"].tolist()
 
 
-def on_keeper(worker, function):
-    return worker._disks.at_keeper("/", function)
+def on_server(worker, function):
+    return worker._save_group.disks.at_home("/", function)
 
 
 def peak(reset=False):
@@ -78,11 +78,11 @@ def peak(reset=False):
 
 
 def growth(worker, work):
-    """What `work` adds to the peak memory of this host, and of the keeper."""
-    before = peak(True), on_keeper(worker, lambda: peak(True))
+    """What `work` adds to the peak memory of this host, and of the file server."""
+    before = peak(True), on_server(worker, lambda: peak(True))
     worker.barrier()
     work()
-    return peak() - before[0], on_keeper(worker, peak) - before[1]
+    return peak() - before[0], on_server(worker, peak) - before[1]
 
 
 def stream_much(worker, prefix):
@@ -90,12 +90,12 @@ def stream_much(worker, prefix):
     fill = lambda at: np.full((1, shape[1]), at[0].start + 1, np.uint8)  # noqa: E731
     big = {"big": worker.variable("big", fill, ("x",), shape=shape, dtype=np.uint8)}
     saving = growth(worker, lambda: worker.save(prefix, big))
-    host, keeper = growth(worker, lambda: worker.restore(prefix, big))
-    return [*saving, host - shape[1], keeper]
+    host, server = growth(worker, lambda: worker.restore(prefix, big))
+    return [*saving, host - shape[1], server]
 
 
-def kill_keeper_in_mid_save(worker, prefix):
-    link, victim = worker._disks._keeper, on_keeper(worker, os.getpid)
+def kill_server_in_mid_save(worker, prefix):
+    link, victim = worker._save_group._peers.file_server, on_server(worker, os.getpid)
     worker.barrier()
 
     def write_and_kill(*chunk):
@@ -122,16 +122,16 @@ def first_job(job, warnings):
     assert read_state(PRIVATE / "run").all_prefixes == ("ckpt-2",)
     assert len(warnings.about(PRIVATE / "run")) == len(warnings.about(PRIVATE / "a")) == 1
     assert not warnings.about(SHARED)
-    assert job.run(on_keeper, lambda: os.environ["STORE_KEY"]) == ["secret"] * 2
+    assert job.run(on_server, lambda: os.environ["STORE_KEY"]) == ["secret"] * 2
 
     job.put("w", -GRID, ("x", None))
-    job.run(kill_keeper_in_mid_save, report.prefix)
+    job.run(kill_server_in_mid_save, report.prefix)
     assert any("has to wait" in text and "driver's node" in text for text in warnings.texts)
     np.testing.assert_array_equal(checkpoint.open(report).read("w"), -GRID)
     job.put("w", GRID, ("x", None))
     job.save(report)
 
-    added = job.run(stream_much, str(PRIVATE / "big"))  # through the keeper's replacement
+    added = job.run(stream_much, str(PRIVATE / "big"))  # through the file server's replacement
     print("MiB added:", [[size // MIB for size in host] for host in added])
     assert max(map(max, added)) < 128 * MIB
 
@@ -140,7 +140,7 @@ def second_job(job):
     assert job.run(count_on, 3) == [(2, [3] * 6)] * 2
     for path in (SHARED / "ckpt", PRIVATE / "a" / "ckpt"):
         job.put("w", 0 * GRID, (None, "x"))
-        job.restore(path)
+        job.restore(path, missing="keep")  # it has no `count`
         np.testing.assert_array_equal(job.get("w"), GRID)
     assert job.run(read, str(PRIVATE / "read-only" / "ckpt")) == [[1, 1, 1]] * 2
     assert job.run(read, str(PRIVATE / "cache" / "same")) == [[7, 7, 7]] * 2

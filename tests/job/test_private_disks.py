@@ -42,7 +42,10 @@ def test_a_worker_killed_in_mid_save_leaves_the_earlier_checkpoint(podslice_job,
         worker.save(prefix)
 
     job = podslice_job(hosts=2)
-    assert job.run(lambda worker: worker._disks._keeper) == [None, None]  # one node needs none
+    assert job.run(lambda worker: worker._save_group._peers.file_server) == [
+        None,
+        None,
+    ]  # one node needs none
 
     old = np.arange(1000.0)
     job.put("w", old, ("x",))

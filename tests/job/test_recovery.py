@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from cluster import checkpoint, errors
-from cluster.runtime import fence
+from cluster.checkpoint.commit import fence as fences
 from cluster.runtime.activity import Activity
 from cluster.runtime.hangs import HangDetector
 
@@ -124,12 +124,12 @@ def test_should_stop_turns_true_everywhere_at_once_and_waits_are_seen(thread_job
 
 def test_a_replaced_attempt_cannot_commit(thread_job, tmp_path):
     job = thread_job(hosts=2)
-    office = fence.CommitFence(str(tmp_path / "office"), 5)
-    job._gang._saves._office = office.path
+    fence = fences.CommitFence(str(tmp_path / "fence"), 5)
+    job._gang._committer._fence = fence.path
     job.put("w", np.ones(4), ("x",))
     job.save(tmp_path / "run" / "ckpt")
     before = {file: file.read_bytes() for file in (tmp_path / "run").iterdir()}
-    office.end()
+    fence.close()
     job.put("w", np.zeros(4), ("x",))
     with pytest.raises(errors.FailedPreconditionError, match="have been replaced"):
         job.save(tmp_path / "run" / "ckpt")
@@ -137,9 +137,9 @@ def test_a_replaced_attempt_cannot_commit(thread_job, tmp_path):
 
 
 def test_the_driver_waits_out_a_commit_that_has_begun(tmp_path):
-    office = fence.CommitFence(str(tmp_path / "office"), 5)
-    ending = threading.Thread(target=office.end)
-    with fence.committing_under(office.path):
+    fence = fences.CommitFence(str(tmp_path / "fence"), 5)
+    ending = threading.Thread(target=fence.close)
+    with fences.committing_under(fence.path):
         ending.start()
         ending.join(0.3)
         assert ending.is_alive()

@@ -53,8 +53,8 @@ def test_between_nodes_only_small_arrays_are_streamed(job):
         peers, items = worker._current.get().channels["main"]._peers, []
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(peers.streams, "write", lambda _, item: items.append(item))
-            for keeper in (None, "on another node"):
-                patch.setattr(peers, "keeper", keeper)
+            for server in (None, "on another node"):
+                patch.setattr(peers, "file_server", server)
                 for size in (1000, 1_000_000):
                     worker.all_reduce(np.ones(size))
         return [type(item).__name__ for item in items]

@@ -61,10 +61,10 @@ def freeze(worker):
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
-def signal_the_save_task(number):
+def signal_the_committer(number):
     def disturb(worker):
-        pid = ray.get(worker.checkpoints._peers._driver.system.pid.remote())
-        worker.checkpoints._peers.ask_directory("was_reached")
+        pid = ray.get(worker._save_group._peers._driver.system.pid.remote())
+        worker.checkpoints.steps()
         os.kill(pid, number)
         time.sleep(1000)
 
@@ -85,10 +85,10 @@ def signal_the_save_task(number):
             id="hang",
         ),
         pytest.param(
-            signal_the_save_task(signal.SIGKILL), {}, 1, "the system actor", id="dead-save-task"
+            signal_the_committer(signal.SIGKILL), {}, 1, "the system actor", id="dead-committer"
         ),
         pytest.param(
-            signal_the_save_task(signal.SIGSTOP),
+            signal_the_committer(signal.SIGSTOP),
             {},
             1,
             "the system actor was silent",

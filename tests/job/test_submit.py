@@ -38,7 +38,11 @@ def main(worker, say="", fail=False, needs=None, sleep=0):
     if fail:
         raise ValueError("the loss is NaN")
 """
-LAUNCH_FILE = "hosts: 2\nprogram: train.py:main\ncheckpoints: {directory: checkpoint}\n"
+LAUNCH_FILE = """\
+hosts: 2
+program: train.py:main
+checkpoints: {directory: checkpoint, may_change: [args.say, args.fail]}
+"""
 
 
 @pytest.fixture(scope="module")

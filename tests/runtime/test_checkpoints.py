@@ -13,7 +13,7 @@ import pytest
 from cluster import checkpoint, errors
 from cluster.checkpoint.directory import steps
 from cluster.checkpoint.directory.state_file import read_state
-from cluster.runtime import saver
+from cluster.checkpoint.distributed import save_task
 
 
 @pytest.fixture
@@ -37,13 +37,13 @@ def job_at(thread_job, folder):
 @pytest.fixture
 def gate(monkeypatch):
     """Saves write nothing until it is set."""
-    opened, real = threading.Event(), saver.write_parts
+    opened, real = threading.Event(), save_task.write_parts
 
-    def write_parts(parts, with_nans):
+    def write_parts(parts, *rest):
         assert opened.wait(20)
-        return real(parts, with_nans)
+        return real(parts, *rest)
 
-    monkeypatch.setattr(saver, "write_parts", write_parts)
+    monkeypatch.setattr(save_task, "write_parts", write_parts)
     return opened
 
 
@@ -140,12 +140,12 @@ def test_a_failure_that_nobody_read_fails_the_run(job_at, folder):
 
 @pytest.mark.parametrize("fails", [False, True])
 def test_a_snapshot_is_released_though_its_handle_lives(job_at, folder, monkeypatch, fails):
-    blocks, real = [], saver.write_parts
+    blocks, real = [], save_task.write_parts
 
-    def write_parts(parts, with_nans):
+    def write_parts(parts, *rest):
         kinds = [kind for pieces in parts.values() for kind in pieces]
         blocks.extend(weakref.ref(array) for kind in kinds for array in kind.arrays)
-        return real(parts, with_nans)
+        return real(parts, *rest)
 
     def program(worker):
         handle = worker.checkpoints.save(1, state_of(worker, 1))
@@ -157,7 +157,7 @@ def test_a_snapshot_is_released_though_its_handle_lives(job_at, folder, monkeypa
         gc.collect()
         return [each() is None for each in blocks]
 
-    monkeypatch.setattr(saver, "write_parts", write_parts)
+    monkeypatch.setattr(save_task, "write_parts", write_parts)
     if fails:
         block(folder, 1)
     assert job_at().run(program) == [[True, True]] * 2
@@ -378,12 +378,12 @@ def test_retention_and_fallback_at_a_url(job_at, tmp_path):
 
 
 def test_a_background_save_leaves_the_programs_garbage_collection_alone(job_at, monkeypatch):
-    usual, seen, write = gc.get_threshold(), [], saver.write_parts
+    usual, seen, write = gc.get_threshold(), [], save_task.write_parts
 
-    def watched(parts, with_nans):
+    def watched(parts, *rest):
         seen.append(gc.get_threshold())
-        return write(parts, with_nans)
+        return write(parts, *rest)
 
-    monkeypatch.setattr(saver, "write_parts", watched)
+    monkeypatch.setattr(save_task, "write_parts", watched)
     job_at().run(lambda worker: worker.checkpoints.save(1, {"step": 1}).result())
     assert seen == [usual]

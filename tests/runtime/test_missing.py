@@ -86,7 +86,7 @@ def test_the_driver_and_a_resume_can_keep_what_is_missing(thread_job, tmp_path):
     checkpoint.write(tmp_path / "ckpt-1", {"w": np.ones(2)})
     job = thread_job(checkpoints={"directory": str(tmp_path)})
     job.put("new", np.zeros(2))
-    job.restore(tmp_path, missing="keep")
+    job.restore(tmp_path / "ckpt-1", missing="keep")
     assert (job.get("w").tolist(), job.get("new").tolist()) == ([1, 1], [0, 0])
     like = {"w": np.zeros(2), "new": 7}
     [(step, state)] = job.run(lambda worker: worker.checkpoints.restore(like, missing="keep"))

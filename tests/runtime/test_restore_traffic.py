@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from cluster import checkpoint, errors
-from cluster.runtime import passing
+from cluster.checkpoint.distributed import passing
 from cluster.storage import posix
 
 ROWS, COLUMNS = ("x",), (None, "x")
@@ -97,13 +97,15 @@ def test_no_exchange_floods_a_host(thread_job, tmp_path, monkeypatch, hosts, old
     job = thread_job(hosts=hosts)
     job.put("w", array, old)
     job.save(tmp_path / "ckpt")
+    if not old:  # replicas cut it between them, and this case is about one large piece
+        checkpoint.write(tmp_path / "ckpt", {"w": array})
     job.put("w", -array, new)
     traffic, loads = watch_traffic(job), Counter()
     placed, place = Counter(), passing.Passing._place
 
     def counting(self, parcels):
         parcels = list(parcels)
-        placed[self._channel.host] += sum(part.size for each in parcels for *_, part in each.parts)
+        placed[self._channel.rank] += sum(part.size for each in parcels for *_, part in each.parts)
         place(self, parcels)
 
     monkeypatch.setattr(passing.Passing, "_place", counting)
@@ -125,6 +127,7 @@ def test_a_host_is_told_only_of_its_own_pieces(thread_job, tmp_path):
         job.restore(prefix)
         for _, _, receiver, size in traffic:
             heard[receiver] += size
+        assert heard.pop(0) < 400 * hosts  # the planner hears which boxes each host wants
         return max(heard.values())
 
     assert most_heard(24) < 1.2 * most_heard(3)

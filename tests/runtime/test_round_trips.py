@@ -218,9 +218,10 @@ def test_sharded_tensors_need_their_place_in_like(thread_job, prefix):
     def program(worker):
         layer = worker.distribute(np.ones(4), ("x",))
         worker.save(prefix, {"layers": [layer, layer]})
-        for layers, message in [([layer], "no place for.*'layers/1'"), ([], "has no sharding")]:
-            with pytest.raises(errors.InvalidArgumentError, match=message):
-                worker.restore(prefix, {"layers": layers})
+        with pytest.raises(errors.InvalidArgumentError, match=r"no place for.*'layers/1'"):
+            worker.restore(prefix, {"layers": [layer]})
+        whole = worker.restore(prefix, {"layers": []})["layers"]  # with no sharding to go by
+        assert [each.tolist() for each in whole] == [[1, 1, 1, 1]] * 2
 
     thread_job(hosts=2).run(program)
 

@@ -13,7 +13,6 @@ from contextlib import contextmanager
 import ml_dtypes
 import numpy as np
 import pytest
-from cluster.runtime.disks import Disks
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -21,6 +20,8 @@ from cluster import checkpoint, errors, start
 from cluster.checkpoint.directory import lease
 from cluster.checkpoint.directory.owner import OWNER_FILE, Owner, read_owner, write_owner
 from cluster.checkpoint.directory.retention import Retention
+from cluster.checkpoint.directory.steps import record
+from cluster.checkpoint.distributed.disks import Disks
 from cluster.checkpoint.pieces import nans
 
 PROGRAM = """
@@ -327,7 +328,7 @@ def overtake(monkeypatch, folder, steps):
 
     def commit(step):
         checkpoint.write(folder / f"ckpt-{step}", {"w": np.full(2, step)})
-        steps.record(str(folder), step, Retention(keep=1), ())
+        record(str(folder), step, Retention(keep=1))
 
     def find_and_fall_behind(self, path):
         for found in find(self, path):
@@ -360,3 +361,34 @@ def test_a_reader_that_never_catches_up_says_so(thread_job, folder, monkeypatch,
     overtake(monkeypatch, folder, itertools.count(2))
     with pytest.raises(errors.UnavailableError, match="raise `keep`"):
         thread_job(checkpoints={"directory": str(folder)}).run(read, {"w": np.arange(2)})
+
+
+def test_a_job_that_restored_before_a_rival_finished_cannot_set_it_back(thread_job, folder):
+    def train(worker, steps):
+        for step in steps:
+            save(worker, step, w=float(step))
+
+    def resume(worker):
+        return worker.checkpoints.restore({"w": 0.0})[0]
+
+    keys = {"name": "twice", "checkpoints": {"directory": str(folder), "keep": 2}}
+    first, second = thread_job(**keys), thread_job(**keys)
+    first.run(train, [1, 2])
+    assert second.run(resume) == [2]
+    first.run(train, [9, 10])
+    first.close()
+    with pytest.raises(errors.FailedPreconditionError, match="since this one restored"):
+        second.run(train, [3])
+    assert second.run(resume) == [10]
+    second.run(train, [11])
+    assert steps_in(folder) == [10, 11]
+
+
+def test_a_save_by_path_into_the_directory_needs_its_lease_too(thread_job, folder):
+    keys = {"name": "twice", "checkpoints": {"directory": str(folder)}}
+    first, second = thread_job(**keys), thread_job(**keys)
+    first.run(lambda worker: save(worker, 1, w=1.0))
+    with pytest.raises(errors.FailedPreconditionError, match="is running and saves to"):
+        second.run(lambda worker: worker.save(folder / "ckpt-1", {"w": 5.0}))
+    first.run(lambda worker: worker.save(folder / "best", {"w": 1.0}))
+    assert checkpoint.open(folder).read("w") == 1

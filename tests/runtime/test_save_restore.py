@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cluster import checkpoint, errors, start
+from cluster.checkpoint.distributed import save_task
 from cluster.runtime.paths import Paths
-from cluster.runtime.saver import Saver
 
 GRID = np.arange(35, dtype=np.float32).reshape(7, 5)
 
@@ -171,13 +171,13 @@ def test_no_checkpoint_lands_in_rays_copy_of_the_code(folder, path, expected):
 
 
 def test_like_tensors_share_their_orders_and_keep_their_values(thread_job, tmp_path, monkeypatch):
-    ordered, write_bundles = [], Saver.write_bundles
+    ordered, write_parts = [], save_task.write_parts
 
-    def watched(self, orders, with_nans):
-        ordered.extend(name for blocks in orders.values() for name, _ in blocks)
-        return write_bundles(self, orders, with_nans)
+    def watched(parts, *rest):
+        ordered.extend(group.names for groups in parts.values() for group in groups)
+        return write_parts(parts, *rest)
 
-    monkeypatch.setattr(Saver, "write_bundles", watched)
+    monkeypatch.setattr(save_task, "write_parts", watched)
     job, arrays = thread_job(hosts=2, devices_per_host=2), {}
     kinds = [("f4", ("x",)), ("i4", ("x",)), ("f4", (None, "x"))]
     for number, (dtype, sharding) in enumerate(kinds * 5):

@@ -122,15 +122,19 @@ def record(
 def _describe(divergences: Iterable[Divergence], prefix: str) -> str:
     """The earliest comes first, since what was saved after it holds NaNs too."""
     first, *later = (each for each in divergences if each.before)
-    verb = "holds" if len(first.tensors) == 1 else "hold"
     return (
-        f"{wording.some(first.tensors)} {verb} NaNs in {prefix}. What was saved before the "
+        f"{_holding_nans(first)} in {prefix}. What was saved before the "
         f"first NaN, {', '.join(first.before)}, is kept for as long as they last: to go on "
         "from there, restore that step"
     ) + "".join(
-        f". {wording.some(each.tensors)} had none until {', '.join(each.before)}, also kept"
+        f". {_holding_nans(each)} too, and had none in {', '.join(each.before)}, also kept"
         for each in later
     )
+
+
+def _holding_nans(divergence: Divergence) -> str:
+    verb = "holds" if len(divergence.tensors) == 1 else "hold"
+    return f"{wording.some(divergence.tensors)} {verb} NaNs"
 
 
 def _still_listed(

@@ -20,7 +20,8 @@ def is_transient(error: BaseException) -> bool:
 class Outage:
     """Paces the tries, and ends them `timeout` seconds after the first that failed began."""
 
-    def __init__(self, timeout: float, began: float) -> None:
+    def __init__(self, timeout: float, setting: str, began: float) -> None:
+        self._setting = setting
         self._timeout, self._began = timeout, began
         self._pause = FIRST_PAUSE_SECONDS
 
@@ -33,7 +34,8 @@ class Outage:
         left = self._timeout - self.seconds
         if left <= 0:
             raise UnavailableError(
-                f"gave up {what}, since its storage has been away for {self._timeout:g} s: {error}"
+                f"gave up {what}, since its storage has been away for {self._setting} "
+                f"({self._timeout:g} s): {error}"
             ) from None
         log.warning(
             "STORAGE IS AWAY: %s has to wait, and fails if that lasts %.0f s more: %s",

@@ -6,7 +6,7 @@ each other tensors, a piece that more than two of them need is read by one, whic
 
 import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -33,11 +33,11 @@ class Takers:
     def _tiling(self) -> Tiling:
         return Tiling([box for box in self.ranks if boxes.size_of(box)])
 
-    def touching(self, piece: Box) -> list[Box]:
+    def touching(self, piece: Box) -> Iterable[Box]:
         tiling = self._tiling
         if piece in tiling.positions and tiling.overlap is None:
             return [piece]
-        return [tiling.pieces[position] for position in tiling.touching(piece)]
+        return (tiling.pieces[position] for position in tiling.touching(piece))
 
     def at_most(self, piece: Box, most: float) -> set[int] | None:
         """The ranks that want some of `piece`, or None if they are more."""

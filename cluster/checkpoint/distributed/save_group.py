@@ -32,6 +32,7 @@ class SaveGroup(ABC):
     rank: int
     size: int
     timeout: float  # for a write, and for storage that is away
+    timeout_setting = "`timeout`"
     noun = "rank"
     devices_each: int | None = None
     owner = Owner()

@@ -37,6 +37,7 @@ class Home(Protocol):
     """The storage that a group saves to."""
 
     timeout: float
+    timeout_setting: str
     noun: str
     devices_each: int | None
     disks: Disks
@@ -145,7 +146,7 @@ class SaveTask:
             return write_parts(parts, None if self._request.step is None else with_nans, files)
 
         who = f"{self._home.noun} {self._group.rank}"
-        sizes = _within(self._home.timeout, write, who) if share.orders else {}
+        sizes = _within(self._home, write, who) if share.orders else {}
         if snapshot.is_void:
             raise FailedPreconditionError(f"{who} was interrupted, so its state may have changed")
         return _Written(sizes, with_nans)
@@ -167,7 +168,7 @@ class SaveTask:
         return SaveReport(request.prefix, len(self._snapshot.names), devices, seconds)
 
 
-def _within(timeout: float, work: Callable[[], T], who: str) -> T:
+def _within(home: Home, work: Callable[[], T], who: str) -> T:
     """A write to a hung file system cannot be ended, but it can be left behind."""
     outcome: Future[T] = Future()
 
@@ -178,9 +179,9 @@ def _within(timeout: float, work: Callable[[], T], who: str) -> T:
             outcome.set_exception(error)
 
     threading.Thread(target=run, name="podslice-write", daemon=True).start()
-    if not wait([outcome], timeout).done:
+    if not wait([outcome], home.timeout).done:
         raise DeadlineExceededError(
-            f"{who} did not write its shards within {timeout:g} s: check the storage, or allow "
-            "longer"
+            f"{who} did not write its shards within {home.timeout_setting} ({home.timeout:g} s): "
+            "check the storage, or allow longer"
         )
     return outcome.result()

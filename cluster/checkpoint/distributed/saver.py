@@ -184,7 +184,7 @@ class Saver:
         prefix = handle._request.prefix
         if not home.commit("has_reached", prefix):
             raise error
-        self._outage = self._outage or Outage(home.timeout, began)
+        self._outage = self._outage or Outage(home.timeout, home.timeout_setting, began)
         self._outage.wait(f"the save of {prefix}", error, handle._last_try)
         if handle._is_superseded:
             log.warning("%s is dropped, and the next step's save takes its place", prefix)

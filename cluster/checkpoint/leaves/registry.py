@@ -1,7 +1,7 @@
 """The kinds of leaf that a checkpoint takes. A new one is a new handler, and a row here."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import import_module
 from typing import Any
 
@@ -34,7 +34,9 @@ class Handlers:
         if (handler := self._by_type.get(kind := type(leaf))) is None:
             handler = next((each for each in self._known if each.owns(kind)), self._plain)
             self._by_type[kind] = handler
-        return handler if handler is not self._plain or leaf is None else self._by_value(leaf)
+        # A mapping that serves its keys as attributes may raise anything for another name.
+        is_settled = handler is not self._plain or leaf is None or isinstance(leaf, Mapping)
+        return handler if is_settled else self._by_value(leaf)
 
     def open_node(self, node: Any) -> nests.Opened | None:
         if plain_values.is_plain(node) or self.of(node) is not self._plain:

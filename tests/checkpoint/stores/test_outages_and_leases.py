@@ -11,7 +11,7 @@ import pytest
 
 from cluster import checkpoint, errors
 from cluster.checkpoint.directory import lease
-from cluster.runtime import outages
+from cluster.checkpoint.distributed import outages
 
 
 @pytest.fixture(autouse=True)
