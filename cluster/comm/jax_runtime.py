@@ -1,5 +1,6 @@
 """`jax.distributed` as a runtime to save in."""
 
+import itertools
 import math
 from collections.abc import Callable
 from functools import lru_cache
@@ -10,8 +11,12 @@ import numpy as np
 
 from cluster.comm.jax_lockstep import Lockstep
 from cluster.comm.runtimes import Runtime
+from cluster.comm.store_group import StoreGroup
 from cluster.core import jax_internals
 from cluster.core.errors import UnavailableError
+
+# Ranks make their calls in one order, so a call's number names it on all of them.
+_calls = itertools.count()
 
 
 class _Store:
@@ -45,7 +50,12 @@ def joined() -> Runtime | None:
     if (coordination := jax_internals.coordination()) is None:
         return None
     client, _, size = coordination
-    return Runtime(jax.process_index(), size, _Store(client), None, _launch_lockstep_check)
+    rank, store = jax.process_index(), _Store(client)
+
+    def group(timeout: float) -> StoreGroup:
+        return StoreGroup(store, f"podslice/{next(_calls)}", rank, size, timeout)
+
+    return Runtime(rank, size, group, None, _launch_lockstep_check)
 
 
 def _launch_lockstep_check() -> Callable[[], None]:

@@ -1,33 +1,26 @@
 """The distributed runtimes that a process may have joined by itself: JAX's and PyTorch's."""
 
-import itertools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 
-from cluster.comm.store_group import Store, StoreGroup
+from cluster.comm.store_group import StoreGroup
 from cluster.core.errors import FailedPreconditionError, InvalidArgumentError
 
 # By the package that the user imports: our module, whose `joined()` gives a Runtime or None.
 _RUNTIMES = {"jax": "cluster.comm.jax_runtime", "torch": "cluster.comm.torch_runtime"}
 _STARTERS = {"jax": "jax.distributed.initialize", "torch": "torch.distributed.init_process_group"}
-# Ranks make their calls in one order, so a call's number names it on all of them.
-_calls = itertools.count()
 
 
 @dataclass(frozen=True, slots=True)
 class Runtime:
     rank: int
     size: int
-    store: Store
+    group: Callable[[float], StoreGroup]  # for this process's next call, with this timeout
     timeout: float | None = None  # the runtime's own, if it has one
     # Starts a proof that the ranks' programs are in step, and gives the call that awaits it.
     launch_lockstep_check: Callable[[], Callable[[], None]] | None = None
-
-    def group(self, timeout: float) -> StoreGroup:
-        """For this process's next call."""
-        return StoreGroup(self.store, f"podslice/{next(_calls)}", self.rank, self.size, timeout)
 
 
 def find_runtime(name: str | None) -> Runtime | None:

@@ -35,6 +35,12 @@ def stored_names(names: Iterable[str], rename: Rename) -> dict[str, str]:
     return stored
 
 
+def stored_name(name: str, rename: Rename) -> str:
+    if isinstance(rename, Mapping):
+        return rename.get(name, name)
+    return stored_names([name], rename)[name]
+
+
 def as_seen(stored: Collection[str], declared: Mapping[str, str]) -> dict[str, str]:
     """The stored tensors by the names that `like` would give them. `declared` is what it has.
 

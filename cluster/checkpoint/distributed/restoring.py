@@ -9,7 +9,13 @@ from typing import Any, Literal, TypeAlias, get_args
 import numpy as np
 
 from cluster.checkpoint.distributed.loading import Choose, Contents, Want
-from cluster.checkpoint.distributed.renaming import Rename, as_seen, likely_rename, stored_names
+from cluster.checkpoint.distributed.renaming import (
+    Rename,
+    as_seen,
+    likely_rename,
+    stored_name,
+    stored_names,
+)
 from cluster.checkpoint.leaves import plain_values
 from cluster.checkpoint.leaves.handler import Target
 from cluster.checkpoint.leaves.matching import Match
@@ -143,7 +149,9 @@ def restore_like(load: Load, like: Any, handlers: Handlers, options: Options) ->
     made: list[tuple[Match, Selection]] = []
 
     def choose(contents: Contents) -> Mapping[str, Want]:
-        whole = handlers.complete(like, list(contents.tensors))
+        whole = handlers.complete(
+            like, list(contents.tensors), partial(stored_name, rename=options.rename)
+        )
         leaves = declared if whole is like else nests.named_leaves(whole, handlers.open_node)
         stored = stored_names(leaves, options.rename)
         seen = as_seen(contents.tensors, stored)

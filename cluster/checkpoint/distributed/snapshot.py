@@ -41,6 +41,7 @@ class Entry(NamedTuple):
     kind: str
     checksum: int | None = None
     lineage: int | None = None
+    cure: str | None = None
 
 
 class Snapshot:
@@ -69,7 +70,7 @@ class Snapshot:
         partition, firsts = kinds.partition((t.dtype, t.holding, t.is_per_rank) for t in tensors)
         held = [(tensors[first].holding.boxes, tensors[first].holding.devices) for first in firsts]
         own = {name: t.arrays()[0].item() for name, t in self.tensors.items() if t.is_per_rank}
-        told = repr([self.names, *map(tuple, self.entries.values())] if ranks > 1 else ())
+        told = repr([self.names, *(e[:3] for e in self.entries.values())] if ranks > 1 else ())
         digest = hashlib.blake2b(told.encode(errors="surrogatepass"), digest_size=16).digest()
         return Offer(digest, partition, held, own)
 
@@ -84,7 +85,7 @@ class Snapshot:
                 )
                 label = labels[key] = "a PerHost" if t.is_per_rank else label
             checksum = hash(tuple(map(fingerprint, t.arrays()))) if t.must_be_equal else None
-            entries[name] = Entry(label, checksum, t.lineage)
+            entries[name] = Entry(label, checksum, t.lineage, t.cure)
         return entries
 
     def kinds_of(self, offers: Sequence[Offer], partition: kinds.Partition) -> list[Kind]:
@@ -125,7 +126,11 @@ def difference(
     rank: int,
 ) -> str:
     """How the entries of `rank` differ from those of rank 0."""
-    name = min(name for name in {*first[0], *other[0]} if first[0].get(name) != other[0].get(name))
+    name = min(
+        name
+        for name in {*first[0], *other[0]}
+        if first[0].get(name, ())[:3] != other[0].get(name, ())[:3]
+    )
     ours, theirs = (entries.get(name, Entry("absent")) for entries, _ in (first, other))
     if ours.kind != theirs.kind:
         return (
@@ -134,8 +139,10 @@ def difference(
         )
     if ours.checksum == theirs.checksum and first[1] is not None:
         return f"{noun}s 0 and {rank} disagree: {name!r} {first[1].explain(other[1])}"
+    cure = ours.cure or (
+        f"run the same steps from the same seed on every {noun}, or put what differs in a PerHost "
+        "or in a sharded tensor"
+    )
     return (
-        f"{name!r} has different values on {noun}s 0 and {rank}, and only one could be kept: run "
-        f"the same steps from the same seed on every {noun}, or put what differs in a PerHost or "
-        "in a sharded tensor"
+        f"{name!r} has different values on {noun}s 0 and {rank}, and only one could be kept: {cure}"
     )

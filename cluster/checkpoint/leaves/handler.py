@@ -44,6 +44,7 @@ class Shards(NamedTuple):
     is_per_rank: bool = False  # a string scalar; the ranks' are stored as one vector
     is_on_mesh: bool = False  # a tensor of a job's mesh device
     spans_processes: bool = False  # computed by XLA's collectives
+    cure: str | None = None  # for ranks that are not equal, if the usual advice is not the best
 
 
 class Target(NamedTuple):
@@ -68,8 +69,11 @@ class LeafHandler(ABC):
         """One level of a container that only this framework knows."""
         return None
 
-    def complete(self, like: Any, stored: Sequence[str]) -> Any:
-        """`like`, with leaves added where the framework leaves them out until their first use."""
+    def complete(self, like: Any, stored: Sequence[str], rename: Callable[[str], str]) -> Any:
+        """`like`, with leaves added where the framework leaves them out until their first use.
+
+        `rename` gives the name that a leaf would have among the `stored` ones.
+        """
         return like
 
     @abstractmethod

@@ -1,7 +1,7 @@
 """The kinds of leaf that a checkpoint takes. A new one is a new handler, and a row here."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from typing import Any
 
@@ -14,6 +14,7 @@ from cluster.core import nests
 # By the package that makes such leaves. One that the program has not imported is never loaded.
 _FRAMEWORKS = {
     "jax": ("cluster.checkpoint.leaves.jax_leaves", "JaxLeaves"),
+    "torch": ("cluster.checkpoint.leaves.torch_leaves", "TorchLeaves"),
 }
 
 
@@ -43,9 +44,9 @@ class Handlers:
             return None
         return next(filter(None, (each.open_node(node) for each in self._known)), None)
 
-    def complete(self, like: Any, stored: Sequence[str]) -> Any:
+    def complete(self, like: Any, stored: Sequence[str], rename: Callable[[str], str]) -> Any:
         for each in self._known:
-            like = each.complete(like, stored)
+            like = each.complete(like, stored, rename)
         return like
 
     def _by_value(self, leaf: Any) -> LeafHandler:
