@@ -81,9 +81,11 @@ class SaveTask:
     def agree(self) -> None:
         """Waits for every rank, and refuses snapshots that are not parts of one state."""
         group, signature, snapshot = self._group, self._signature, self._snapshot
-        self._offer = snapshot.offer(group.size)
-        offers = group.gather(signature, self._offer)
-        if (odd := group.on_first(signature, lambda: self._plan(offers))) is not None:
+        odd, unheld = self._compare()
+        if odd is not None and unheld:
+            snapshot.leave_uncompared(unheld)
+            odd, _ = self._compare()
+        if odd is not None:
             snapshot.on_refusal()
             told = (snapshot.entries, snapshot.provenance) if group.rank in (0, odd) else None
             heard: list[Any] = group.gather(signature, told)
@@ -108,6 +110,13 @@ class SaveTask:
                 with suppress(Error):
                     self._home.commit("abort")
             raise
+
+    def _compare(self) -> tuple[int | None, set[str]]:
+        """A rank that disagrees, if any does, and the tensors that some rank has no shard of."""
+        self._offer = self._snapshot.offer(self._group.size)
+        offers = self._group.gather(self._signature, self._offer)
+        unheld = {name for offer in offers for name in offer.unheld}
+        return self._group.on_first(self._signature, lambda: (self._plan(offers), unheld))
 
     def _plan(self, offers: Sequence[Offer]) -> int | None:
         """The first rank that disagrees with rank 0, if any does."""

@@ -1,7 +1,7 @@
 """What one rank sets aside for a save, and how ranks find out that theirs differ."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
@@ -33,6 +33,7 @@ class Offer(NamedTuple):
     partition: kinds.Partition
     held: list[tuple[tuple[Box, ...], tuple[int, ...]]]  # by kind: boxes, and their devices
     own: dict[str, bytes]  # the values that each rank has for itself
+    unheld: list[str]  # the tensors of which this rank has no shard
 
 
 class Entry(NamedTuple):
@@ -72,7 +73,13 @@ class Snapshot:
         own = {name: t.arrays()[0].item() for name, t in self.tensors.items() if t.is_per_rank}
         told = repr([self.names, *(e[:3] for e in self.entries.values())] if ranks > 1 else ())
         digest = hashlib.blake2b(told.encode(errors="surrogatepass"), digest_size=16).digest()
-        return Offer(digest, partition, held, own)
+        unheld = [name for name, t in self.tensors.items() if not t.holding.boxes]
+        return Offer(digest, partition, held, own, unheld)
+
+    def leave_uncompared(self, names: Collection[str]) -> None:
+        """For tensors that lie on some of the ranks, since the others have no values to compare."""
+        for name in self.entries.keys() & names:
+            self.entries[name] = self.entries[name]._replace(checksum=None)
 
     @cached_property
     def entries(self) -> dict[str, Entry]:
