@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.layout import Format
 from jax.extend.core.primitives import convert_element_type_p
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 
@@ -24,7 +25,7 @@ _SMALL_BYTES = 64 << 10
 
 
 class JaxLeaves(LeafHandler):
-    """`mesh` is a job's: where a leaf of `like` goes that names no devices."""
+    """`mesh` is a job's. Outside `jax.set_mesh`, a leaf of `like` without devices goes there."""
 
     def __init__(self, rank: int, size: int, mesh: Mesh | None = None) -> None:
         self._size, self._mesh = size, mesh
@@ -80,21 +81,17 @@ class JaxLeaves(LeafHandler):
             if (cast := plain_values.cast_exactly(arrays[0], dtype := leaf.dtype)) is None:
                 return plain_values.from_array(arrays[0], 0)
             arrays = [cast]
-        with jax.transfer_guard("allow"):  # a restore is an explicit transfer
-            if (sharding := self._sharding_of(leaf)) is None:
+        sharding = self._sharding_of(leaf)
+        # A restore is an explicit transfer, and the leaf's mesh need not be the context's.
+        with jax.transfer_guard("allow"), jax.set_mesh(None):
+            if sharding is None:
                 array = jax.device_put(arrays[0])
             else:
-                shape, by_box = holding.shape, dict(zip(holding.boxes, arrays, strict=True))
-                array = jax.make_array_from_callback(
-                    shape, sharding, lambda index: by_box[_box(index, shape)], dtype
-                )
-        if is_key(leaf):
-            return jax.random.wrap_key_data(array, dtype=leaf.dtype)
-        if leaf.weak_type:  # or it would widen the bfloat16 arrays that it meets
-            return convert_element_type_p.bind(
-                array, new_dtype=array.dtype, weak_type=True, sharding=None
-            )
-        return array
+                array = _placed(leaf, sharding, dtype, holding, arrays)
+            if is_key(leaf):
+                return jax.random.wrap_key_data(array, dtype=leaf.dtype)
+            # Else it would widen the bfloat16 arrays that it meets.
+            return _weakened(array) if leaf.weak_type else array
 
     def _is_private(self, sharding: Sharding) -> bool:
         return self._size > 1 and sharding.is_fully_addressable
@@ -110,16 +107,19 @@ class JaxLeaves(LeafHandler):
         if isinstance(leaf, jax.Array):
             return leaf.sharding if leaf.committed else None
         sharding: Sharding | None = leaf.sharding
+        mesh = self._mesh if (context := jax.sharding.get_mesh()).empty else context
         if sharding is None:
-            if self._mesh is None and self._size == 1:
+            if mesh is None and self._size == 1:
                 return None
-            mesh = self._mesh or Mesh(np.array(jax.devices()), ("devices",))
+            mesh = mesh or Mesh(np.array(jax.devices()), ("devices",))
             return NamedSharding(mesh, PartitionSpec())  # type: ignore[no-untyped-call]
         if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh):
-            meant = self._mesh if (context := jax.sharding.get_mesh()).empty else context
-            if meant is None:
-                raise InvalidArgumentError("its mesh has no devices: restore under jax.set_mesh")
-            return NamedSharding(meant, sharding.spec, memory_kind=sharding.memory_kind)
+            if mesh is None or _axes(mesh) != _axes(sharding.mesh):
+                raise InvalidArgumentError(
+                    f"its sharding is on {sharding.mesh}, which has no devices, and the mesh here "
+                    f"is {mesh}: restore under jax.set_mesh, with the mesh that `like` was made for"
+                )
+            return NamedSharding(mesh, sharding.spec, memory_kind=sharding.memory_kind)
         return sharding
 
 
@@ -139,6 +139,35 @@ def is_key(leaf: Any) -> bool:
 
 def _is_weak_scalar(leaf: Any) -> bool:
     return not is_key(leaf) and leaf.weak_type and not leaf.shape
+
+
+def _axes(mesh: Mesh | AbstractMesh) -> tuple[Any, ...]:
+    return mesh.shape_tuple, mesh.axis_types
+
+
+def _placed(
+    leaf: Any, sharding: Sharding, dtype: np.dtype[Any], holding: Holding, arrays: Sequence[Array]
+) -> Any:
+    """On its devices, and laid out in their memory as `leaf` is."""
+    shape, by_box = holding.shape, dict(zip(holding.boxes, arrays, strict=True))
+    if not arrays:  # it lies on other processes
+        return jax.make_array_from_single_device_arrays(shape, sharding, [], dtype=dtype)
+
+    def place(where: Sharding | Format) -> Any:
+        return jax.make_array_from_callback(shape, where, lambda at: by_box[_box(at, shape)], dtype)
+
+    array = place(sharding)  # naming a layout compiles a program, and most are the default
+    layout = leaf.format.layout if len(shape) > 1 and not is_key(leaf) else None
+    if layout is None or layout == array.format.layout:
+        return array
+    del array
+    return place(Format(layout, sharding))
+
+
+def _weakened(array: jax.Array) -> Any:
+    weak = convert_element_type_p.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
+    is_in_place = weak.sharding.memory_kind == array.sharding.memory_kind
+    return weak if is_in_place else jax.device_put(weak, array.sharding)
 
 
 @lru_cache(maxsize=_SHARDINGS_REMEMBERED)
