@@ -14,6 +14,8 @@ from cluster.checkpoint.directory.retention import Retention
 from cluster.checkpoint.directory.steps import History
 from cluster.core.errors import FailedPreconditionError
 
+_MOST_RACES = 100
+
 
 class Contact(IntEnum):
     """The most that a job has had to do with its directory, in any attempt."""
@@ -60,9 +62,13 @@ class RunDirectory:
         return past
 
     def steps(self) -> list[int]:
-        found = list(steps.history(self.path).steps)
+        past = steps.history(self.path)
+        # Another writer may have replaced every step between the listing and the manifest.
+        for _ in range(_MOST_RACES if past.prefixes else 0):
+            if past.steps or past == (past := steps.history(self.path)):
+                break
         self._note(Contact.REACHED)
-        return found
+        return list(past.steps)
 
     def was_reached(self) -> bool:
         """Whether its storage has ever answered this job. If not, a failure is no mere outage."""
@@ -100,6 +106,7 @@ class RunDirectory:
         self._version = steps.record(self.path, step, self.spec.retention, with_nans, metrics)
 
     def close(self) -> None:
+        self._contact = min(self._contact, Contact.SAW_CHECKPOINT)  # so a restore takes no lease
         self._lease.release()
 
     def _note(self, contact: Contact) -> None:
