@@ -1,5 +1,6 @@
 """How the ranks reach a checkpoint's files."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -25,7 +26,7 @@ class Disks:
 
     def route_save(self, prefix: str, folder: str) -> object:
         """On rank 0: what every rank's `write` needs, for parts that go into `folder`."""
-        return None
+        return None if is_url(prefix) else folder
 
     def write(
         self,
@@ -37,14 +38,13 @@ class Disks:
         """Collective. `work` makes the files at `paths`, by the way that it is given."""
 
         def write() -> T:
-            try:
-                return work(None)
-            except NotFoundError as error:
-                if group.rank == 0 or is_url(paths[0]):
-                    raise
+            # Even a rank with nothing to write, since it could not restore what the others wrote.
+            if group.rank != 0 and route is not None and not storage_for(route).is_directory(route):
                 raise FailedPreconditionError(
-                    f"rank {group.rank} does not see the folder that rank 0 made ({error}): {_CURE}"
-                ) from None
+                    f"rank {group.rank} does not see what rank 0 has made in "
+                    f"{os.path.dirname(route)}, so nothing was saved: {_CURE}"
+                )
+            return work(None)
 
         return group.attempt(write)
 
