@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cluster.checkpoint.pieces.tiling import find_overlap
+from cluster.checkpoint.pieces.tiling import find_overlap, split
 from cluster.core import boxes
 from cluster.core.boxes import Box
 from cluster.core.dtypes import Shape
@@ -97,18 +97,19 @@ def _orders(number: int, kind: Kind, unit: int | None) -> Iterator[tuple[Order, 
         size, parts = boxes.size_of(box) * kind.dtype.itemsize, 1
         if size > unit and kind.dtype.name in _CUTTABLE:
             parts = min(-(-size // unit), size // _LEAST_PIECE_BYTES, len(holders))
-        for piece in _cut(box, parts):
+        for piece in _cut(box, parts, unit // kind.dtype.itemsize):
             for start in range(0, kind.tensors, run):
                 yield Order(number, start, min(start + run, kind.tensors), box, piece), holders
 
 
-def _cut(box: Box, parts: int) -> list[Box]:
-    """Along the first dimension that gives even pieces, which keeps them contiguous if it can."""
+def _cut(box: Box, parts: int, most: int) -> list[Box]:
+    """Along the first dimension that gives even pieces, or else into many of `most` elements."""
     shape = boxes.shape_of(box)
     if parts == 1:
         return [box]
     even = (dim for dim, size in enumerate(shape) if size % parts == 0 or size >= 16 * parts)
-    dim = next(even, shape.index(max(shape)))
+    if (dim := next(even, None)) is None:
+        return list(split(box, most))
     cuts = sorted({box[dim][0] + shape[dim] * part // parts for part in range(parts + 1)})
     return [(*box[:dim], span, *box[dim + 1 :]) for span in pairwise(cuts)]
 
