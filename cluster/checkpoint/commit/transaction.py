@@ -63,8 +63,9 @@ def check_bundle_prefix(prefix: str) -> None:
         stem = prefix.removesuffix(".index.json").removesuffix(SUFFIX)
         raise InvalidArgumentError(
             f"this would save a TensorFlow bundle, but {prefix} is a name for safetensors: "
-            f"save to a prefix such as {stem}, then run `podslice ckpt convert {stem} "
-            f"{stem}{SUFFIX}`; or give checkpoint.write whole arrays and the name {stem}{SUFFIX}"
+            f"write those with export({os.path.dirname(prefix)!r}, state), of `checkpoint` or of "
+            f"a job's worker; or save to a prefix such as {stem}, then run `podslice ckpt convert "
+            f"{stem} {stem}{SUFFIX}`"
         )
     if is_torch_file(prefix):
         stem = os.path.splitext(prefix)[0]

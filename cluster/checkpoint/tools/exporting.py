@@ -21,12 +21,13 @@ from cluster.checkpoint.reader import STREAM_BYTES, Reader, TensorInfo, bytes_of
 from cluster.core import dtypes, wording
 from cluster.core.dtypes import Array
 from cluster.core.errors import InvalidArgumentError
-from cluster.storage.files import replace_file, storage_for
+from cluster.storage.files import DISK, is_url, replace_file, storage_for
 
 log = logging.getLogger("podslice")
 MAX_SHARD_BYTES = 5 * 10**9
 SCRATCH = "podslice-export"
 _SINGLE, _INDEX = f"model{SUFFIX}", f"model{INDEX_SUFFIX}"
+_STAGED = f"{SCRATCH}-new."
 _SHARD = re.compile(r"model-[0-9]{5}-of-[0-9]{5}\.safetensors")
 
 
@@ -48,9 +49,9 @@ class Export:
             raise InvalidArgumentError(
                 f"export takes a folder, and writes {_SINGLE} in it: try {os.path.dirname(folder)}"
             )
-        if not isinstance(max_shard_size, int | float) or not max_shard_size >= 1:
+        if not isinstance(max_shard_size, int | float) or not 1 <= max_shard_size < 2**63:
             raise InvalidArgumentError(
-                f"max_shard_size is a number of bytes, not {max_shard_size!r}"
+                f"max_shard_size is a number of bytes, such as 5 * 10**9, not {max_shard_size!r}"
             )
         if dtype is not None:
             is_torch = type(dtype).__module__ == "torch"
@@ -66,7 +67,8 @@ class Export:
             infos = {name: self._as_stored(reader.info(name)) for name in reader.keys()}  # noqa: SIM118
             files = self._write(reader, infos, set(storage.names_in(self.folder)))
         finally:
-            for file in reader.files():
+            staged = (name for name in storage.names_in(self.folder) if name.startswith(_STAGED))
+            for file in (*reader.files(), *map(self._at, staged)):
                 storage.discard(file)
         size = wording.byte_size(sum(bytes_of(info) or 0 for info in infos.values()))
         tensors = wording.count(len(infos), "tensor")
@@ -84,10 +86,18 @@ class Export:
                 yield values.astype(dtypes.as_array_dtype(infos[name].dtype), copy=False)
 
         shards, storage = self._shards(infos), storage_for(self.folder)
-        if old & shards.keys() - {_SINGLE}:  # the old index would name files of both models
-            storage.discard(self._at(_INDEX))
+        # Where files can be renamed, the old model stands until all of the new one is written.
+        start = "" if is_url(self.folder) else _STAGED
+        if not start:
+            self._retire_index(old & shards.keys())
         for file, held in shards.items():
-            writer.write(self._at(file), held, values_of, {})
+            writer.write(self._at(start + file), held, values_of, {})
+        if start:
+            self._retire_index(old & shards.keys())
+            DISK.sync(self.folder)
+            for file in shards:
+                DISK.rename(self._at(start + file), self._at(file))
+            DISK.sync(self.folder)
         if _SINGLE not in shards:
             index = {
                 "metadata": {"total_size": sum(bytes_of(info) or 0 for info in infos.values())},
@@ -98,6 +108,11 @@ class Export:
         for file in stale + sorted(filter(_SHARD.fullmatch, old - shards.keys())):
             storage.discard(self._at(file))
         return len(shards)
+
+    def _retire_index(self, replaced: set[str]) -> None:
+        """Before the `replaced` files change, since it would name files of both models."""
+        if replaced - {_SINGLE}:
+            storage_for(self.folder).discard(self._at(_INDEX))
 
     def _shards(self, infos: Mapping[str, TensorInfo]) -> dict[str, dict[str, TensorInfo]]:
         """A tensor that is over the limit gets a file of its own."""
