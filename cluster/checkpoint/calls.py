@@ -28,7 +28,8 @@ def save(
 ) -> SaveReport:
     """Saves `state` as one bundle, and returns once that is durable. Every rank calls it."""
     ranks = as_save_group(group, timeout)
-    path = ranks.path_to_save(prefix)
+    with preparing(ranks):
+        path = ranks.path_to_save(prefix)
     return _save_and_wait(ranks, SaveRequest(path, ranks.directory_of(path)), state)
 
 
@@ -47,7 +48,10 @@ def restore(
     `rename` maps a leaf's name to its stored name. With `cast`, a leaf takes its dtype in `like`.
     With `missing="keep"`, a leaf that is not stored keeps its value in `like`.
     """
-    return restore_path(as_save_group(group, timeout), path, like, Options(rename, cast, missing))
+    ranks = as_save_group(group, timeout)
+    with preparing(ranks):
+        options = Options(rename, cast, missing)
+    return restore_path(ranks, path, like, options)
 
 
 def export(
@@ -66,12 +70,23 @@ def export(
     calls it.
     """
     ranks = as_save_group(group, timeout)
-    job = exporting.Export.of(ranks.path_to_save(folder), dtype, max_shard_size)
+    with preparing(ranks):
+        job = exporting.Export.of(ranks.path_to_save(folder), dtype, max_shard_size)
     request = SaveRequest(os.path.join(job.folder, exporting.SCRATCH), is_scratch=True)
     _save_and_wait(ranks, request, state, rename, job)
     with collectives(ranks) as collective:
         convert = partial(ranks.disks.at_home, job.folder, job.run)
         collective.on_first(f"export({job.folder!r})", convert)
+
+
+@contextmanager
+def preparing(ranks: SaveGroup) -> Iterator[None]:
+    """For what precedes a call's collectives. If it raises, the call still counts as made."""
+    try:
+        yield
+    except BaseException as error:
+        ranks.skip_call(error)
+        raise
 
 
 @contextmanager
@@ -93,8 +108,9 @@ def start_save(ranks: SaveGroup, request: SaveRequest, state: Any) -> SaveHandle
 
 
 def restore_path(ranks: SaveGroup, path: PathLike, like: Any, options: Options) -> Any:
-    ranks.saver.wait()
-    source = ranks.path_to_restore(path)
+    with preparing(ranks):
+        ranks.saver.wait()
+        source = ranks.path_to_restore(path)
     with collectives(ranks) as group:
         return restore_from(ranks, group, source, like, options)
 
@@ -136,7 +152,8 @@ def _save_and_wait(
 
 
 def _start(ranks: SaveGroup, request: SaveRequest, take: Callable[[], Snapshot]) -> SaveHandle:
-    ranks.saver.make_way(request)  # first, so that two snapshots never exist at once
+    with preparing(ranks):
+        ranks.saver.make_way(request)  # first, so that two snapshots never exist at once
     group = ranks.for_save()
     try:
         snapshot = take()

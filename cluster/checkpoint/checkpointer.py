@@ -1,18 +1,16 @@
 """`Checkpointer`: a directory of numbered checkpoints, saved in the background."""
 
-import logging
 import math
 import operator
 import os
 import threading
 import time
-import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Self
 
-from cluster.checkpoint.calls import collectives, start_save
+from cluster.checkpoint.calls import collectives, preparing, start_save
 from cluster.checkpoint.directory.retention import Retention
 from cluster.checkpoint.directory.run_directory import DirectorySpec
 from cluster.checkpoint.directory.steps import name_of
@@ -22,12 +20,11 @@ from cluster.checkpoint.distributed.save_group import Standalone, as_save_group
 from cluster.checkpoint.distributed.save_task import SaveRequest
 from cluster.checkpoint.distributed.saver import SaveHandle
 from cluster.checkpoint.resuming import Resume
+from cluster.checkpoint.unclosed import DirectoryUse
 from cluster.core.errors import InvalidArgumentError
 from cluster.storage.paths import PathLike
 
-log = logging.getLogger("podslice")
 _POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.05, 2.0
-_UNCLOSED: "weakref.WeakSet[Standalone]" = weakref.WeakSet()
 
 
 class Checkpointer:
@@ -58,8 +55,10 @@ class Checkpointer:
         allowed = (may_change,) if isinstance(may_change, str) else tuple(may_change)
         path = ranks.path_to_save(directory)
         self._spec = DirectorySpec(path, replace(ranks.owner, may_change=allowed), retention)
+        self._lock = threading.RLock()  # a signal handler may save or close
+        self._use: DirectoryUse | None = None  # a job ends its saves and its lease by itself
         if isinstance(ranks, Standalone):
-            _UNCLOSED.add(ranks)
+            self._use = DirectoryUse(self, ranks, self._spec, self._lock)
 
     @property
     def directory(self) -> str:
@@ -84,10 +83,15 @@ class Checkpointer:
         The program may change or donate `state` at once. `metrics` are numbers for `keep_best`.
         In a job, the state is by default the named variables.
         """
-        step = _as_step(step)
-        prefix = os.path.join(self.directory, name_of(step))
-        request = SaveRequest(prefix, self._spec, step, self._as_metrics(metrics or {}))
-        return start_save(self._ranks, request, state)
+        with preparing(self._ranks):
+            step, numbers = _as_step(step), {} if metrics is None else self._as_metrics(metrics)
+        request = SaveRequest(
+            os.path.join(self.directory, name_of(step)), self._spec, step, numbers
+        )
+        with self._lock:
+            if self._use is not None:
+                self._use.take_over()
+            return start_save(self._ranks, request, state)
 
     def restore(
         self,
@@ -104,10 +108,12 @@ class Checkpointer:
         was saved; with a `step` or any other option it may take a part. The other options are
         those of `checkpoint.restore`.
         """
-        step = step if step is None or step == "best" else _as_step(step)
-        is_plain = step is None and rename is None and not cast and missing == "error"
-        options = Options(rename, cast, missing, is_exact=is_plain)
-        self._ranks.saver.wait()
+        with preparing(self._ranks):
+            if not (step is None or (isinstance(step, str) and step == "best")):
+                step = _as_step(step, ', or "best"')
+            is_plain = step is None and rename is None and not cast and missing == "error"
+            options = Options(rename, cast, missing, is_exact=is_plain)
+            self._ranks.saver.wait()
         with collectives(self._ranks) as group:
             return Resume(self._ranks, group, self._spec, like, options).run(step)
 
@@ -121,6 +127,21 @@ class Checkpointer:
 
         A step that is removed before its turn is passed over.
         """
+        if not (timeout is None or (isinstance(timeout, int | float) and timeout >= 0)):
+            raise InvalidArgumentError(f"`timeout` is a number of seconds or None, not {timeout!r}")
+        return self._watch(timeout)
+
+    def close(self) -> None:
+        """Waits for the last save, raises its failure, and leaves the directory to others."""
+        with self._lock:
+            try:
+                self._ranks.saver.wait()
+            except Exception:
+                self._ranks.release(self._spec)
+                raise
+            self._ranks.release(self._spec)
+
+    def _watch(self, timeout: float | None) -> Iterator[int]:
         given: set[int] = set()
         deadline, pause = _in(timeout), _POLL_SECONDS
 
@@ -143,15 +164,6 @@ class Checkpointer:
                 time.sleep(min(pause, left))
                 pause = min(2 * pause, _LONGEST_POLL_SECONDS)
 
-    def close(self) -> None:
-        """Waits for the last save, raises its failure, and leaves the directory to others."""
-        try:
-            self._ranks.saver.wait()
-        except Exception:
-            self._ranks.release(self._spec)
-            raise
-        self._ranks.release(self._spec)
-
     def _as_metrics(self, metrics: Mapping[str, Any]) -> dict[str, float]:
         try:
             numbers = {str(name): _as_number(value) for name, value in metrics.items()}
@@ -168,13 +180,13 @@ class Checkpointer:
         return numbers
 
 
-def _as_step(step: Any) -> int:
+def _as_step(step: Any, or_else: str = "") -> int:
     try:
         if not isinstance(step, bool) and (number := operator.index(step)) >= 0:
             return number
     except TypeError:
         pass
-    raise InvalidArgumentError(f"a checkpoint's step is a whole number, not {step!r}")
+    raise InvalidArgumentError(f"a checkpoint's step is a whole number{or_else}, not {step!r}")
 
 
 def _as_number(value: Any) -> float:
@@ -183,14 +195,3 @@ def _as_number(value: Any) -> float:
 
 def _in(seconds: float | None) -> float:
     return math.inf if seconds is None else time.monotonic() + seconds
-
-
-def _finish_saves() -> None:
-    """A program that ends without `close` still gets its last checkpoint, or hears that not."""
-    for ranks in list(_UNCLOSED):
-        ranks.saver.settle(is_heard=True)
-
-
-# `atexit` would be too late: by then Python starts no more threads, and a save needs some.
-threading._register_atexit(_finish_saves)  # type: ignore[attr-defined]
-os.register_at_fork(after_in_child=_UNCLOSED.clear)

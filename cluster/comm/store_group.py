@@ -8,7 +8,7 @@ A rank that has joined a call sends heartbeats until it ends, so the timeout is 
 import pickle
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn, Protocol, TypeVar
 
@@ -38,6 +38,7 @@ class StoreGroup(Group):
         self._store, self._name, self._timeout = store, name, timeout
         self._gathers = self._scatters = 0
         self._broken: Error | None = None
+        self._absent: set[int] = set()  # ranks that will not say goodbye
         self._is_over, self._has_left = threading.Event(), False
 
     def gather(self, signature: str, value: T) -> list[T]:
@@ -52,7 +53,9 @@ class StoreGroup(Group):
         for rank in range(1, self.size):
             key = f"up/{self._gathers}/{rank}"
             heard[rank] = self._await(key, f"beat/up/{rank}", deadline - time.monotonic())
+        self._absent.update(rank for rank, each in heard.items() if isinstance(each, Error))
         if missing := [rank for rank, message in heard.items() if message is None]:
+            self._absent.update(missing)
             self._break(self._absence(signature, missing, self._timeout))
         for rank, message in heard.items():
             if isinstance(message, Error):
@@ -62,9 +65,7 @@ class StoreGroup(Group):
         return [value, *(theirs for _, theirs in heard.values())]
 
     def scatter(self, signature: str, values: Sequence[T]) -> T:
-        if not self._gathers:  # so that ranks in different calls never wait for each other
-            self.gather(signature, None)
-        self._check()
+        self._join(signature)
         self._scatters += 1
         if self.rank == 0:
             for rank in range(1, self.size):
@@ -83,11 +84,19 @@ class StoreGroup(Group):
         own: T = message[1]
         return own
 
+    def on_first(self, signature: str, work: Callable[[], T]) -> T:
+        self._join(signature)
+        return super().on_first(signature, work)
+
+    def deal(self, signature: str, work: Callable[[], Sequence[T]]) -> T:
+        self._join(signature)
+        return super().deal(signature, work)
+
     def leave(self, error: BaseException) -> None:
         """If all ranks raised alike, nobody reads this. If not, it spares the others a wait."""
         self._is_over.set()
         self._has_left = not self._gathers or not isinstance(error, Exception)
-        if self._has_left and self._broken is None:
+        if self._broken is None:
             how = f"raised {type(error).__name__}: {error}"
             left = FailedPreconditionError(f"rank {self.rank} left the call, since it {how}")
             with suppress(Error):
@@ -103,7 +112,14 @@ class StoreGroup(Group):
             if self.rank != 0:
                 self._send(f"done/{self.rank}", True)
             for rank in range(1, self.size) if self.rank == 0 and not self._has_left else ():
-                self._receive(f"done/{rank}", deadline - time.monotonic())
+                if rank not in self._absent:
+                    self._receive(f"done/{rank}", deadline - time.monotonic())
+
+    def _join(self, signature: str) -> None:
+        """Rank 0 starts no work for a call that the others are not in, or without heartbeats."""
+        if not self._gathers:
+            self.gather(signature, None)
+        self._check()
 
     def _beat(self) -> None:
         others = range(1, self.size)

@@ -1,10 +1,9 @@
 """The processes that save together, as one of them sees them."""
 
-import os
 import uuid
-import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from cluster.checkpoint.directory.lease import Holder
@@ -13,13 +12,14 @@ from cluster.checkpoint.directory.run_directory import DirectorySpec
 from cluster.checkpoint.distributed.committer import Committer
 from cluster.checkpoint.distributed.disks import Disks
 from cluster.checkpoint.distributed.restoring import Load, Options
+from cluster.checkpoint.distributed.save_task import within
 from cluster.checkpoint.distributed.saver import Saver
 from cluster.checkpoint.distributed.snapshot import Snapshot
 from cluster.checkpoint.leaves.handler import LeafHandler
 from cluster.checkpoint.leaves.registry import Handlers
 from cluster.comm.group import Group, Solo
 from cluster.comm.runtimes import find_runtime
-from cluster.core.errors import InvalidArgumentError
+from cluster.core.errors import DeadlineExceededError, InvalidArgumentError
 from cluster.storage.paths import PathLike, as_path
 
 _STORAGE_SECONDS = 1800.0
@@ -63,6 +63,9 @@ class SaveGroup(ABC):
     def release(self, spec: DirectorySpec) -> None:
         """This group has no more saves for that directory."""
 
+    def skip_call(self, error: BaseException) -> None:  # noqa: B027
+        """This rank has raised `error` in a call, before the first collective."""
+
     def handlers(self) -> Handlers:
         return Handlers(self.rank, self.size, self.own_handlers)
 
@@ -98,8 +101,6 @@ class Standalone(SaveGroup):
         self._silence = timeout or (runtime and runtime.timeout) or _SILENCE_SECONDS
         self._saver = Saver()
         self._committer = Committer(Holder.here(uuid.uuid4().hex, "another Checkpointer"))
-        # For one that is dropped unclosed. A save under way holds a reference, and so ends first.
-        weakref.finalize(self, _close, self._committer, os.getpid())
 
     @property
     def saver(self) -> Saver:
@@ -113,21 +114,27 @@ class Standalone(SaveGroup):
 
     for_save = for_call
 
+    def skip_call(self, error: BaseException) -> None:
+        self.for_call().leave(error)
+
     def join_save(self, group: Group, signature: str, snapshot: Snapshot) -> None:
         if self._runtime is not None and (launch := self._runtime.launch_lockstep_check):
             # Every rank must be here first: else the check would meet a collective of the program.
             is_needed = any(each.spans_processes for each in snapshot.tensors.values())
             if group.broadcast(signature, all(group.gather(signature, is_needed))):
-                snapshot.check_lockstep = launch()
+                snapshot.check_lockstep = partial(self._await_lockstep, signature, launch())
 
     def release(self, spec: DirectorySpec) -> None:
         self._saver.release()
         self._committer.close()
 
-
-def _close(committer: Committer, process: int) -> None:
-    if os.getpid() == process:  # a forked child has no share in the lease
-        committer.close()
+    def _await_lockstep(self, signature: str, check: Callable[[], None]) -> None:
+        """Heartbeats go on meanwhile, so the group's own deadline would never come."""
+        late = DeadlineExceededError(
+            f"{signature} waited {self._silence:g} s for XLA on rank {self.rank}, so nothing was "
+            "saved: every rank must run the same jitted steps, in the same order"
+        )
+        within(self._silence, check, late)
 
 
 def as_save_group(group: Any, timeout: float | None = None) -> SaveGroup:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from cluster.checkpoint.directory.run_directory import DirectorySpec
@@ -102,6 +102,9 @@ class SaveTask:
             own = self._home.disks.write(
                 group, share.route, paths, lambda by: self._write(share, by)
             )
+            who = f"{self._home.noun} {group.rank}"
+            if isinstance(own, Failure) and group.size > 1 and who not in own.message:
+                own = replace(own, message=f"{own.message} (on {who})")
             written = group.gather(signature, own)
             return group.on_first(signature, lambda: self._commit(written, started))
         except BaseException:
@@ -155,7 +158,11 @@ class SaveTask:
             return write_parts(parts, None if self._request.step is None else with_nans, files)
 
         who = f"{self._home.noun} {self._group.rank}"
-        sizes = _within(self._home, write, who) if share.orders else {}
+        late = DeadlineExceededError(
+            f"{who} did not write its shards within {self._home.timeout_setting} "
+            f"({self._home.timeout:g} s): check the storage, or allow longer"
+        )
+        sizes = within(self._home.timeout, write, late) if share.orders else {}
         if snapshot.is_void:
             raise FailedPreconditionError(f"{who} was interrupted, so its state may have changed")
         return _Written(sizes, with_nans)
@@ -177,8 +184,8 @@ class SaveTask:
         return SaveReport(request.prefix, len(self._snapshot.names), devices, seconds)
 
 
-def _within(home: Home, work: Callable[[], T], who: str) -> T:
-    """A write to a hung file system cannot be ended, but it can be left behind."""
+def within(timeout: float, work: Callable[[], T], late: Error) -> T:
+    """Work that hangs, as on a dead file system, cannot be ended, but it can be left behind."""
     outcome: Future[T] = Future()
 
     def run() -> None:
@@ -188,9 +195,6 @@ def _within(home: Home, work: Callable[[], T], who: str) -> T:
             outcome.set_exception(error)
 
     threading.Thread(target=run, name="podslice-write", daemon=True).start()
-    if not wait([outcome], home.timeout).done:
-        raise DeadlineExceededError(
-            f"{who} did not write its shards within {home.timeout_setting} ({home.timeout:g} s): "
-            "check the storage, or allow longer"
-        )
+    if not wait([outcome], timeout).done:
+        raise late
     return outcome.result()

@@ -153,6 +153,9 @@ class Saver:
             task.agree()
             self.is_saving = True
             report = self._persist(task, group, home, handle)
+        except BaseException as error:
+            group.leave(error)
+            raise
         finally:
             self.is_saving = False
             snapshot.tensors.clear()  # which a failure's frames would keep

@@ -62,7 +62,10 @@ class JsonLeaves(LeafHandler):
     def take(self, leaf: Any, staging: Staging) -> Shards:
         _check(leaf.value)
         is_own = isinstance(leaf, PerHost)
-        text = np.array(json.dumps(leaf.value).encode(), object)
+        try:
+            text = np.array(json.dumps(leaf.value).encode(), object)
+        except (ValueError, RecursionError) as error:
+            raise InvalidArgumentError(f"JSON cannot hold it: {error}") from None
         return Shards(STRING, whole(()), lambda: [text], not is_own, is_per_rank=is_own)
 
     def target(self, leaf: Any, shape: Shape, dtype: np.dtype[Any]) -> Target:
