@@ -21,7 +21,7 @@ class Source(Protocol):
 
 
 class Sink(Protocol):
-    """A new file. Unless its storage takes any order, writes follow on, and `sync` ends them."""
+    """A new file. Unless its storage takes any order, each write follows on from the last."""
 
     def expect(self, total: int) -> None:
         """A promise, before any write, that each of `total` bytes will be written once."""
@@ -29,7 +29,7 @@ class Sink(Protocol):
     def write_at(self, offset: int, buffers: Sequence[bytes | memoryview]) -> None: ...
 
     def sync(self) -> None:
-        """Returns once all that was written is durable."""
+        """Ends the writes, and returns once they are durable."""
 
     def close(self) -> None: ...
 

@@ -133,10 +133,16 @@ class _Sink:
             if self._direct is not None:
                 self._direct.finish()
             _fsync(self._descriptor)
+            self._close()  # a mounted bucket uploads only now, and NFS may report only now
 
     def close(self) -> None:
-        with suppress(OSError):  # what matters was reported by `sync`
-            os.close(self._descriptor)
+        with suppress(OSError):  # of a file that was given up before `sync`
+            self._close()
+
+    def _close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, -1  # it is gone even if `close` fails
+        if descriptor != -1:
+            os.close(descriptor)
 
 
 class LocalDisk:

@@ -1,6 +1,7 @@
 """Saves that are cut short: by a power cut, a kill, a full disk or a rival."""
 
 import errno
+import fcntl
 import itertools
 import os
 import shutil
@@ -291,6 +292,34 @@ def test_rival_processes_never_mix(tmp_path, run_python):
     reader = checkpoint.open(tmp_path / "run/c")
     assert reader.read("a") == reader.read("b") in (14, 114, 214)
     assert not strays(tmp_path / "run")
+
+
+def test_an_error_from_close_is_a_failed_write(tmp_path, monkeypatch):
+    """So it is on a mounted bucket, which leaves an empty file."""
+    save(tmp_path, 1, 10)
+    close = os.close
+    for failing in itertools.count():
+        written = itertools.count()
+
+        def lose(descriptor, failing=failing, written=written):
+            is_new = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY
+            has_bytes = os.fstat(descriptor).st_size > 0  # a marker has none to lose
+            if is_lost := is_new and has_bytes and next(written) == failing:
+                os.ftruncate(descriptor, 0)
+            close(descriptor)
+            if is_lost:
+                raise OSError(errno.EIO, "Input/output error")
+
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "close", lose)
+            try:
+                save(tmp_path, 1, 20)
+            except errors.UnavailableError:
+                assert value_at(tmp_path) in (10, 20)
+                continue
+        break
+    assert failing == next(written) > 4  # each file's failure was raised
+    assert value_at(tmp_path) == 20
 
 
 def test_a_running_save_is_not_debris_however_old(tmp_path, monkeypatch):
