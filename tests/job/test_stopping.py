@@ -118,6 +118,46 @@ def test_a_script_that_is_stopped_does_not_go_on_as_if_it_had_finished(project, 
         assert_saved_and_stopped(run, project, "SIGTERM")
 
 
+def test_a_sigterm_that_ends_the_reader_of_its_output_still_saves(project, user_env):
+    with training(project, user_env) as run:
+        run.stdout.close()
+        run.terminate()
+        assert run.wait(45) == 143
+    assert checkpoint.open(project / "run").read("step") >= 3
+
+
+SWEEP = """
+import os, signal, time
+import cluster
+from cluster.checkpoint.distributed import save_task
+
+def finish(worker, driver):
+    write = save_task.write_parts
+    def write_slowly(*arguments):
+        time.sleep(2)
+        os.kill(driver, signal.SIGTERM)
+        time.sleep(4)
+        return write(*arguments)
+    save_task.write_parts = write_slowly
+    worker.checkpoints.save(1, {"step": 1})
+    return "finished"
+
+keys = {"name": "sweep", "checkpoints": {"directory": os.path.abspath("run")}}
+for _ in range(2):
+    with cluster.start(keys) as job:
+        print(job.run(finish, os.getpid()))
+"""
+
+
+def test_a_function_that_has_returned_succeeds_and_the_next_job_does_not_start(project, user_env):
+    command = [sys.executable, "-c", SWEEP]
+    run = subprocess.run(
+        command, env=user_env, cwd=project, capture_output=True, text=True, timeout=120
+    )
+    assert (run.returncode, run.stdout) == (143, "['finished']\n"), run.stderr
+    assert checkpoint.open(project / "run").read("step") == 1
+
+
 def test_sigterm_that_ends_the_cluster_too_ends_the_driver(project, head):
     with training(project, head.env) as run:
         terminate_all(run.pid, head.pid)

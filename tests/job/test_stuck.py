@@ -178,9 +178,35 @@ def test_a_host_that_is_only_slow_is_left_alone(podslice_job):
             worker.barrier()
         if worker.index == 0:
             burn(6)
+            for part in range(10):  # an upload, which takes no CPU
+                print("sent part", part)
+                time.sleep(0.5)
         return worker.index
 
     assert podslice_job(hosts=2, hang_timeout=3, heartbeat_timeout=2).run(program) == [0, 1]
+
+
+def test_a_heartbeat_that_fails_once_is_neither_a_hang_nor_the_end_of_the_watch(podslice_job):
+    def program(worker):
+        from cluster.runtime import activity
+
+        real = activity._cpu_of_children
+
+        def fail_once():
+            activity._cpu_of_children = real
+            raise OSError("no /proc")
+
+        worker.barrier()
+        if worker.index == 0:
+            activity._cpu_of_children = fail_once
+        for _ in range(20):
+            time.sleep(0.25 * worker.index)
+            worker.barrier()
+
+    job = podslice_job(hosts=2, hang_timeout=3)
+    job.run(program)
+    with pytest.raises(errors.DeadlineExceededError, match="host 1 kept the job waiting"):
+        job.run(lambda worker: time.sleep(1000) if worker.index else worker.barrier())
 
 
 def jax_steps(worker, size, stuck, pause=0):

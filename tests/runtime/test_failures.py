@@ -1,4 +1,6 @@
+import asyncio
 import pickle
+import signal
 import sys
 import threading
 import time
@@ -31,6 +33,22 @@ def test_the_first_cause_keeps_its_class_and_gains_host_and_traceback(thread_job
         assert "raise PickyError(code=7)" in str(error)
         assert "host.py" not in str(error)
     assert job.run(lambda worker: worker.barrier() or worker.index) == [0, 1, 2]
+
+
+def test_an_exception_group_keeps_its_class(thread_job):
+    def program(worker):
+        raise ExceptionGroup("loaders", [KeyError("shard 3")])
+
+    with pytest.raises(ExceptionGroup, match="loaders"):
+        thread_job(hosts=2).run(program)
+
+
+def test_an_event_loops_signal_handler_is_refused_with_the_cure(thread_job):
+    async def listen():
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, print)
+
+    with pytest.raises(RuntimeError, match="should_stop"):
+        thread_job(hosts=2).run(lambda worker: asyncio.run(listen()))
 
 
 class ReadOnlyHostError(OSError):
