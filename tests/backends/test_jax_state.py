@@ -263,33 +263,29 @@ def test_a_background_save_outlives_donation(thread_job, tmp_path, monkeypatch):
         assert (stored.read("x") == 1).all()
 
 
-def test_a_layout_is_found_only_where_it_puts_the_same_blocks_on_the_same_devices(run_python):
+def test_every_spec_on_a_mesh_of_three_axes_is_saved_as_it_lies(run_python):
     run_python("""
         import itertools
+        import jax
         import numpy as np
         from jax.sharding import Mesh, NamedSharding, PartitionSpec
-        from cluster import start
-        from cluster.backends.jax_layouts import layout_of
+        from cluster import checkpoint, start
 
         def check(worker):
-            devices, shape, found = worker.jax_mesh.devices.ravel(), (24, 12), 0
+            devices, state = worker.jax_mesh.devices.ravel(), []
+            value = np.arange(24 * 12, dtype=np.float32).reshape(24, 12)
             entries = [None, *"abc", *itertools.permutations("abc", 2), tuple("abc")]
             for sizes in [(2, 3, 2), (3, 2, 2), (4, 1, 3)]:
                 mesh = Mesh(devices.reshape(sizes), tuple("abc"))
                 for spec in itertools.product(entries, entries):
-                    if set(spec[0] or ()) & set(spec[1] or ()):
-                        continue
-                    sharding = NamedSharding(mesh, PartitionSpec(*spec))
-                    layout = layout_of(sharding, shape, worker.mesh, worker.jax_mesh)
-                    if layout is None:
-                        assert not all("".join(entry or ()) in "abc" for entry in spec), spec
-                        continue
-                    found += 1
-                    for at, device in enumerate(devices):
-                        index = sharding.devices_indices_map(shape)[device]
-                        box = tuple(s.indices(n)[:2] for s, n in zip(index, shape))
-                        assert layout.box(shape, layout.block_of(at)) == box, (sizes, spec)
-            return found
+                    if not set(spec[0] or ()) & set(spec[1] or ()):
+                        state += [jax.device_put(value, NamedSharding(mesh, PartitionSpec(*spec)))]
+            stored = checkpoint.open(worker.save("ckpt", state))
+            for number, array in enumerate(worker.restore("ckpt", state[::-1])):
+                assert array.sharding == state[~number].sharding
+                assert (np.asarray(array) == value).all()
+                assert (stored.read(str(number)) == value).all()
+            return len(state)
 
         config = {"backend": "jax", "devices_per_host": 12, "mesh": {"x": 2, "y": 6}}
         with start(config, in_process=True) as job:

@@ -83,7 +83,7 @@ def test_a_failed_program_shows_only_the_users_traceback(podslice, tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "sigterm"])
-def test_a_signal_ends_a_run_quietly_and_leaves_no_process(tmp_path, user_env, number):
+def test_a_signal_ends_a_run_with_no_traceback_and_leaves_no_process(tmp_path, user_env, number):
     program = "import time\ndef main(worker):\n    print('training')\n    time.sleep(300)\n"
     (tmp_path / "train.py").write_text(program)
     (tmp_path / "job.yaml").write_text("program: train.py:main")
@@ -102,7 +102,8 @@ def test_a_signal_ends_a_run_quietly_and_leaves_no_process(tmp_path, user_env, n
             rest = run.communicate(timeout=60)[0]
         finally:
             run.kill()
-    assert (run.returncode, rest) == (128 + number, "")
+    stopped = "warning: stopped before its end (SIGTERM). The same command resumes it\n"
+    assert (run.returncode, rest) == (128 + number, stopped if number == signal.SIGTERM else "")
     left = psutil.wait_procs(processes, timeout=0)[1]
     assert [each for each in left if each.as_dict(["status"])["status"] != "zombie"] == []
 
