@@ -1,7 +1,8 @@
-"""Studies of podslice alone as its work grows. Each takes a scratch folder, and gives a table."""
+"""Studies of podslice as its work grows. Each takes a scratch folder, and gives a table."""
 
 STUDIES = {
     "growth": "bench.growth.tenfold:study",
     "many-devices": "bench.growth.devices:study",
+    "busiest-host": "bench.growth.busiest_host:study",
     "large-graphs": "bench.growth.graphs:study",
 }

@@ -1,26 +1,24 @@
 """Time the bookkeeping of a save and a restore as their devices and pieces grow. No Ray."""
 
 import math
+import pickle
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from cluster.checkpoint.formats.bundle.excerpts import excerpts
-from cluster.runtime.restore_plan import Plan
 
 from bench.report import table
 from bench.results import duration
 from cluster import checkpoint
 from cluster.checkpoint.commit.transaction import begin
-from cluster.checkpoint.distributed.save_plan import TensorSpec, saving_spec
+from cluster.checkpoint.distributed.restore_plan import RestorePlan, Takers
+from cluster.checkpoint.distributed.save_plan import Kind, Writer, plan_save
 from cluster.checkpoint.dtensor_prefixes import device_prefix
-from cluster.checkpoint.formats.bundle.reader import BundleReader
-from cluster.checkpoint.formats.bundle.writer import Piece, write_parts
+from cluster.checkpoint.formats.bundle.writer import TensorGroup, write_parts
 from cluster.core import boxes
 from cluster.layout import Layout, Mesh
-from cluster.layout.hosts import Hosts
 
 TENSORS = 123  # on 4,096 devices, just over 500,000 pieces
 SIDES = (16, 32, 64)
@@ -43,25 +41,40 @@ def measure(side: int, folder: Path) -> dict[str, float]:
     for number in range(TENSORS):
         shape = layout.global_shape(BLOCKS[number % len(BLOCKS)])
         arrays[f"layer/{number}"] = np.arange(math.prod(shape), dtype="f4").reshape(shape) + number
-    specs = [TensorSpec(name, a.shape, a.dtype, layout) for name, a in arrays.items()]
+    names, hosts = list(arrays), side**2 // DEVICES_PER_HOST
+    members = [range(first, TENSORS, len(BLOCKS)) for first in range(len(BLOCKS))]
+    shapes = [layout.global_shape(block) for block in BLOCKS]
+    held = [[layout.box(s, layout.block_of(at)) for at in range(side**2)] for s in shapes]
     with timing("plan"):
-        plan = saving_spec(specs)
-    with begin(prefix, [device_prefix("ckpt", device, side**2) for device in plan]) as transaction:
-        for destination, saves in zip(transaction.destinations, plan.values(), strict=True):
-            pieces = [Piece(s.name, s.shape, b, arrays[s.name][boxes.index(b)]) for s, b in saves]
-            write_parts({destination: pieces})
+        kinds = []
+        for alike, shape, by_device in zip(members, shapes, held, strict=True):
+            holders = {b: [Writer(*divmod(at, DEVICES_PER_HOST))] for at, b in enumerate(by_device)}
+            kinds.append(Kind(names[alike[0]], len(alike), shape, np.dtype("f4"), holders))
+        plan = plan_save(kinds, hosts)
+    with begin(
+        prefix, [device_prefix("ckpt", at, side**2) for at in range(side**2)]
+    ) as transaction:
+        for destination, orders in zip(transaction.destinations, plan.values(), strict=True):
+            groups = []
+            for kind, start, stop, _, piece in orders:
+                some = [names[number] for number in members[kind][start:stop]]
+                values = [arrays[name][boxes.index(piece)] for name in some]
+                groups.append(TensorGroup(some, shapes[kind], piece, values))
+            write_parts({destination: groups})
         with timing("merge"):
             transaction.commit()
     with timing("open"):
         reader = checkpoint.open(prefix)
-    assert isinstance(reader, BundleReader)
-    hosts = Hosts(side**2 // DEVICES_PER_HOST, DEVICES_PER_HOST)
-    for step, wanted in (("replicated", Layout(layout.mesh, (None, None))), ("same", layout)):
+    replicated = [{boxes.whole(shape): list(range(hosts))} for shape in shapes]
+    as_saved = [{b: [at // DEVICES_PER_HOST] for at, b in enumerate(each)} for each in held]
+    for step, wanted in (("replicated", replicated), ("same", as_saved)):
         with timing(step):
-            needs = Plan(reader, dict.fromkeys(arrays, wanted), hosts).needs
-            last = excerpts(reader._index, needs, range(1, hosts.count))[hosts.count - 1]
+            dealing = RestorePlan(reader, names, hosts, can_pass=True)
+            for alike, takers in zip(members, wanted, strict=True):
+                dealing.add(alike, Takers(takers))
+            shares = [pickle.dumps(reader.subset(each.needs)) for each in dealing.duties[1:]]
     with timing("one host"):
-        own = BundleReader(prefix, last)
+        own = pickle.loads(shares[-1])
         blocks = [(n, b, np.empty(boxes.shape_of(b), "f4")) for n in arrays for b in own.pieces(n)]
         own.read_into(blocks)
     for name, box, values in blocks:

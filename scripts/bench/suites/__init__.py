@@ -3,6 +3,7 @@
 SUITES = {
     "gpt2": "bench.suites.checkpoints:GPT2",
     "background": "bench.suites.checkpoints:BACKGROUND",
+    "standalone-jax": "bench.suites.checkpoints:STANDALONE_JAX",
     "small-tensors": "bench.suites.checkpoints:SMALL_TENSORS",
     "ops": "bench.suites.ops:SUITE",
     "all-reduce": "bench.suites.all_reduce:SUITE",

@@ -16,6 +16,13 @@ _RAW = {
 }
 _PEERS = ("DTensor", "DCP", "Orbax")
 _MESH, _JAX = f"{OURS}, mesh variables", f"{OURS}, JAX arrays"
+_STANDALONE = f"{OURS}, standalone JAX"
+_JAX_PROCESSES = {
+    _STANDALONE: f"{__name__}.jax_processes:Podslice",
+    "Orbax on 2 processes": f"{__name__}.jax_processes:Orbax",
+}
+_ORBAX_PAIR = ("Orbax on 2 processes",)
+_EITHER_ORBAX = ("Orbax", *_ORBAX_PAIR)
 _PER_TENSOR = (Goal(("DCP", "Orbax"), 10), Goal(("DTensor",), 1))
 
 # A restore reads the save of its own round.
@@ -44,13 +51,32 @@ BACKGROUND = Suite(
         _JAX: f"{__name__}.podslice_background:JaxArrays",
         "DCP": _CHECKPOINTERS["DCP"],
         "Orbax": _CHECKPOINTERS["Orbax"],
+        **_JAX_PROCESSES,
     },
     (
         Row(
             "Background save, time blocked",
             "time_blocked",
-            (Goal(("Orbax",), 20, _MESH), Goal(("Orbax",), 1, _JAX)),
+            (
+                Goal(_EITHER_ORBAX, 20, _MESH),
+                Goal(_ORBAX_PAIR, 3, _JAX),
+                Goal(_ORBAX_PAIR, 3, _STANDALONE),
+            ),
         ),
     ),
     gpt2,
+)
+STANDALONE_JAX = Suite(
+    _JAX_PROCESSES | {"raw O_DIRECT": _RAW["raw O_DIRECT"]},
+    (
+        Row("2 processes, durable save", "time_save", (Goal(_ORBAX_PAIR, 2, _STANDALONE),)),
+        Row(
+            "2 processes, warm restore",
+            "time_restore",
+            (Goal(_ORBAX_PAIR, 4, _STANDALONE),),
+            ("rows", "warm"),
+        ),
+    ),
+    gpt2,
+    rounds=CLOSE_RACE,
 )

@@ -20,7 +20,7 @@ from bench.suites.checkpoints.workload import (
 )
 
 
-def _handler() -> Any:
+def handler() -> Any:
     # Weights hardly compress, and no other contender tries to.
     return ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=True, use_compression=False)
 
@@ -35,8 +35,8 @@ class Orbax(Checkpointer):
             name: jax.device_put(array, self._sharding(array.ndim, "rows"))
             for name, array in inputs.arrays().items()
         }
-        self._checkpointer = ocp.Checkpointer(_handler())
-        self._in_background = ocp.AsyncCheckpointer(_handler())
+        self._checkpointer = ocp.Checkpointer(handler())
+        self._in_background = ocp.AsyncCheckpointer(handler())
         self._restore_args: dict[str, Any] = {}
         self._restored: dict[str, Any] = {}
 
