@@ -65,9 +65,11 @@ def assert_same(restored, saved):
 
 
 def round_trip(folder, group, state, like=None):
-    checkpoint.save(folder / "c", state, group=group)
     like = jax.tree.map(struct, state) if like is None else like
-    assert_same(restored := checkpoint.restore(folder / "c", like, group=group), state)
+    with jax.transfer_guard("disallow_explicit"):  # which is meant for the program's own
+        checkpoint.save(folder / "c", state, group=group)
+        restored = checkpoint.restore(folder / "c", like, group=group)
+    assert_same(restored, state)
     return restored
 
 

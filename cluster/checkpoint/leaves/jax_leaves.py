@@ -48,9 +48,12 @@ class JaxLeaves(LeafHandler):
         holding, holders = _held(array.sharding, array.shape)
         self._check_group(array.sharding)
         on_device = {shard.device: shard.data for shard in array.addressable_shards}
-        arrays = _set_aside([on_device[device] for device in holders], staging)
+        is_on_cpu = all(each.platform == "cpu" for each in holders)
+        with jax.transfer_guard_device_to_host("allow"):  # a save is an explicit transfer
+            shards = [on_device[device] for device in holders]
+            arrays = (_copied if is_on_cpu else _fetched)(shards, staging)
         # Every process has an array of its own, or else accelerators may round differently.
-        is_exact = dtype.kind in "biu" or all(each.platform == "cpu" for each in holders)
+        is_exact = dtype.kind in "biu" or is_on_cpu
         is_compared = self._is_private(array.sharding) or (array.is_fully_replicated and is_exact)
         return Shards(
             dtype, holding, arrays, is_compared, spans_processes=not array.is_fully_addressable
@@ -83,7 +86,7 @@ class JaxLeaves(LeafHandler):
             arrays = [cast]
         sharding = self._sharding_of(leaf)
         # A restore is an explicit transfer, and the leaf's mesh need not be the context's.
-        with jax.transfer_guard("allow"), jax.set_mesh(None):
+        with jax.transfer_guard_host_to_device("allow"), jax.set_mesh(None):
             if sharding is None:
                 array = jax.device_put(arrays[0])
             else:
@@ -161,13 +164,16 @@ def _placed(
     if layout is None or layout == array.format.layout:
         return array
     del array
-    return place(Format(layout, sharding))
+    with jax.transfer_guard("allow"):
+        return place(Format(layout, sharding))
 
 
 def _weakened(array: jax.Array) -> Any:
     weak = convert_element_type_p.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
-    is_in_place = weak.sharding.memory_kind == array.sharding.memory_kind
-    return weak if is_in_place else jax.device_put(weak, array.sharding)
+    if weak.sharding.memory_kind == array.sharding.memory_kind:
+        return weak
+    with jax.transfer_guard("allow"):
+        return jax.device_put(weak, array.sharding)
 
 
 @lru_cache(maxsize=_SHARDINGS_REMEMBERED)
@@ -188,21 +194,24 @@ def _box(index: Any, shape: Shape) -> Box:
     return tuple(at.indices(size)[:2] for at, size in zip(index, shape, strict=True))
 
 
-def _set_aside(shards: list[Any], staging: Staging) -> Callable[[], Sequence[Array]]:
-    """The shards in host memory that no later step can donate."""
-    if all(each.device.platform == "cpu" for each in shards):
-        copies = [staging.copy(_on_host(each)) for each in shards]  # NumPy's view shares the buffer
-        return lambda: copies
+def _copied(shards: list[Any], staging: Staging) -> Callable[[], Sequence[Array]]:
+    """The CPU's shards, where no later step can donate them. NumPy's view shares their buffer."""
+    copies = [staging.copy(np.asarray(each)) for each in shards]
+    return lambda: copies
+
+
+def _fetched(shards: list[Any], staging: Staging) -> Callable[[], Sequence[Array]]:
+    """An accelerator's shards, which are in the host's memory once `staging` has finished."""
     arrays: list[Array] = []
+
+    def wait() -> None:
+        with jax.transfer_guard_device_to_host("allow"):
+            arrays.extend(map(np.asarray, shards))
+
     for each in shards:
         each.copy_to_host_async()
-    staging.before_release(lambda: arrays.extend(map(_on_host, shards)))
+    staging.before_release(wait)
     return lambda: arrays
-
-
-def _on_host(data: Any) -> Array:
-    with jax.transfer_guard_device_to_host("allow"):  # a save is an explicit transfer
-        return np.asarray(data)
 
 
 def _aligned(shape: Shape, dtype: np.dtype[Any]) -> Array:
