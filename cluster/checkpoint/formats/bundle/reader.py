@@ -76,6 +76,7 @@ class Index:
         header = decode_header(self.header, self.path)
         self.shard_count = header.num_shards
         self.big_endian = header.endianness == BundleHeaderProto.BIG
+        self._excerpted: dict[str, tuple[bytes, bytes, Listing | None]] = {}
         self._shortened: dict[tuple[Listing, tuple[int, ...]], bytes] = {}
         self._files: dict[int, tuple[str, int]] = {}
         self._listings: dict[bytes, Listing] = {}
@@ -104,14 +105,18 @@ class Index:
         """
         cut, entries = {b"": self.header}, self.entries
         for name, positions in needs.items():
-            key = slices.encode_name(name)
-            if (listing := self._listings.get(entries[key])) is None:  # it is stored whole
+            if name not in self._excerpted:  # finding a listing compares all of its pieces
+                key = slices.encode_name(name)
+                listing = self._listings.get(entries[key])
+                self._excerpted[name] = key, slices.piece_stem(key), listing
+            key, stem, listing = self._excerpted[name]
+            if listing is None:  # it is stored whole
                 cut[key] = entries[key]
                 continue
             chosen = listing, tuple(positions)
             if chosen not in self._shortened:
                 self._shortened[chosen] = listing.only(positions)
-            cut[key], stem = self._shortened[chosen], slices.piece_stem(key)
+            cut[key] = self._shortened[chosen]
             for piece in (stem + listing.suffixes[position] for position in positions):
                 if piece in entries:  # else its reader finds the damage
                     cut[piece] = entries[piece]
