@@ -72,9 +72,9 @@ def measure(side: int, folder: Path) -> dict[str, float]:
             dealing = RestorePlan(reader, names, hosts, can_pass=True)
             for alike, takers in zip(members, wanted, strict=True):
                 dealing.add(alike, Takers(takers))
-            shares = [pickle.dumps(reader.subset(each.needs)) for each in dealing.duties[1:]]
+            shares = [reader.subset(each.needs) for each in dealing.duties[1:]]
     with timing("one host"):
-        own = pickle.loads(shares[-1])
+        own = pickle.loads(pickle.dumps(shares[-1]))
         blocks = [(n, b, np.empty(boxes.shape_of(b), "f4")) for n in arrays for b in own.pieces(n)]
         own.read_into(blocks)
     for name, box, values in blocks:
