@@ -283,6 +283,11 @@ def _check_absent(directory: str) -> None:
     path = directory.rstrip("/") or "/"
     if storage_for(path).is_file(path):
         raise FailedPreconditionError(f"{path} is a file: name a directory for the checkpoints")
+    if OWN_NAME.fullmatch(os.path.basename(path)) and storage_for(path).is_file(index_file(path)):
+        raise FailedPreconditionError(
+            f"{path} is one checkpoint, not a directory of them: name {os.path.dirname(path)}, "
+            f"and restore with step={step_of(path)}"
+        )
     while os.path.isabs(path) and not os.path.isdir(path):
         if os.path.lexists(path):
             raise UnavailableError(

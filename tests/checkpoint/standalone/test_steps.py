@@ -66,6 +66,13 @@ def test_steps_rise_and_the_latest_is_the_one_saved_last(folder):
             restored(checkpoints, step=4)
 
 
+def test_one_step_is_not_taken_for_a_new_directory(folder):
+    with Checkpointer(folder) as checkpoints:
+        save(checkpoints, 10)
+    with pytest.raises(errors.FailedPreconditionError, match="restore with step=10"):
+        restored(Checkpointer(folder / "ckpt-10"))
+
+
 def test_a_save_goes_on_in_the_background_from_a_copy(folder, gate):
     state = {"large": np.ones(100_000), "cursor": Json({"files": ["a"]})}
     with Checkpointer(folder) as checkpoints:
