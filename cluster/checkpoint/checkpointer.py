@@ -3,6 +3,7 @@
 import math
 import operator
 import os
+import reprlib
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -186,7 +187,9 @@ def _as_step(step: Any, or_else: str = "") -> int:
             return number
     except TypeError:
         pass
-    raise InvalidArgumentError(f"a checkpoint's step is a whole number{or_else}, not {step!r}")
+    raise InvalidArgumentError(
+        f"a checkpoint's step is a whole number{or_else}, not {reprlib.repr(step)}"
+    )
 
 
 def _as_number(value: Any) -> float:

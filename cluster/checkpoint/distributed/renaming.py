@@ -71,6 +71,10 @@ def likely_rename(missing: list[str], unread: Collection[str]) -> str | None:
                 text = "name" + (f".removeprefix({_quote(drop)})" if drop else "")
                 text += f".replace({_quote(old)}, {_quote(new)})" if old else ""
                 best, most = f"lambda name: {f'{_quote(add)} + ' if add else ''}{text}", found
+    # Where one side has a leaf and the other a nest, as with a Json for a dict, no name will do.
+    others = {
+        n for n in others if not (missing[0].startswith(f"{n}/") or n.startswith(f"{missing[0]}/"))
+    }
     if best is None and (
         close := difflib.get_close_matches(missing[0], sorted(others)[:_MOST_COMPARED], 1)
     ):

@@ -67,9 +67,11 @@ class Export:
             infos = {name: self._as_stored(reader.info(name)) for name in reader.keys()}  # noqa: SIM118
             files = self._write(reader, infos, set(storage.names_in(self.folder)))
         finally:
-            staged = (name for name in storage.names_in(self.folder) if name.startswith(_STAGED))
-            for file in (*reader.files(), *map(self._at, staged)):
+            for file in reader.files():
                 storage.discard(file)
+            for name in storage.names_in(self.folder):  # also what a killed export has left
+                if name.startswith((_STAGED, f"{SCRATCH}.data-", f"{_INDEX}.podslice-tmp-")):
+                    storage.discard(self._at(name))
         size = wording.byte_size(sum(bytes_of(info) or 0 for info in infos.values()))
         tensors = wording.count(len(infos), "tensor")
         log.info(

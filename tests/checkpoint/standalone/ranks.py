@@ -18,9 +18,10 @@ from cluster import checkpoint
 from cluster.checkpoint import Checkpointer, Json, PerHost
 from cluster.checkpoint.distributed import save_task
 from cluster.checkpoint.tools import exporting
+from cluster.comm import jax_lockstep
 
 PLAY, RANK, SIZE, PORT, ROOT = sys.argv[1], *map(int, sys.argv[2:5]), Path(sys.argv[5])
-SHORT = 2  # seconds, where a rank is meant to stay away
+SHORT = 3  # seconds, where a rank is meant to stay away
 ROWS = np.arange(12 * 5, dtype=np.float32).reshape(12, 5)
 TABLE = np.arange(600 * 512, dtype=np.float32).reshape(600, 512)
 seen = {}
@@ -91,6 +92,12 @@ def mishaps():
     note("unequal", lambda: save(run, 2, state_of(2) | {"seed": RANK // 2}))
     instead_of_writing(1, lambda: os.write(-1, b""))
     note("failed write", lambda: save(run, 2))
+    verify = jax_lockstep._verify
+    if RANK == 1:  # as when another rank has skipped a step, and the check never ends
+        jax_lockstep._verify = lambda *_: time.sleep(600)
+    meet("stuck")
+    note("stuck in XLA", lambda: save(Checkpointer(ROOT / "run", timeout=SHORT), 2))
+    jax_lockstep._verify = verify
     note("stands", lambda: (run.steps(), resumed(run)))
 
     (ROOT / f"disk-{RANK}").mkdir()

@@ -113,6 +113,44 @@ def test_an_export_that_fails_half_way_leaves_the_old_one(folder, monkeypatch):
     np.testing.assert_equal(load(folder), flat(1))
 
 
+def test_a_killed_export_leaves_one_model_or_none(folder, run_python):
+    script = """
+        import itertools, os, signal, sys
+        import numpy as np
+        from cluster.checkpoint import export
+
+        def export_in_child(folder, value, size, changes=None):
+            def count(event, _):
+                if event in ("os.rename", "os.remove") and next(made) == changes:
+                    os.kill(os.getpid(), signal.SIGKILL)
+
+            if os.fork() == 0:
+                made = itertools.count()
+                sys.addaudithook(count)
+                export(folder, dict.fromkeys("ab", np.full(1, value)), max_shard_size=size)
+                os._exit(0)
+            return os.wait()[1]
+
+        for old, new in ((8, 8), (16, 8), (8, 16)):
+            assert export_in_child(first := f"{sys.argv[1]}/first-{old}", 1, old) == 0
+            for changes in itertools.count():
+                os.makedirs(folder := f"{sys.argv[1]}/case-{old}-{new}-{changes}")
+                for name in os.listdir(first):
+                    os.link(f"{first}/{name}", f"{folder}/{name}")
+                if (status := export_in_child(folder, 2, new, changes)) != signal.SIGKILL:
+                    break
+            assert status == 0
+    """
+    run_python(script, folder)
+    found = set()
+    for case in folder.glob("case-*"):
+        loads = (case / INDEX).exists() or (case / "model.safetensors").exists()
+        found.add(tuple(each.item() for each in load(case).values()) if loads else None)
+        export(case, model(3))
+        assert os.listdir(case) == ["model.safetensors"]
+    assert found == {(1, 1), (2, 2), None}
+
+
 def test_the_names_of_files_lead_to_the_right_call(folder):
     with pytest.raises(errors.InvalidArgumentError, match=r"write those with export\("):
         checkpoint.save(folder / "model.safetensors", model(1))

@@ -79,6 +79,11 @@ def test_a_mismatch_names_both_sides_and_a_rename_that_works(restore, stored, li
     np.testing.assert_equal(restore(stored, like, rename=rename), like)
 
 
+def test_no_rename_is_offered_between_a_leaf_and_a_nest(restore):
+    with pytest.raises(errors.NotFoundError, match="but holds 'loader': restore under the names"):
+        restore({"loader": Json({"row": 1})}, {"loader": {"row": 0}})
+
+
 def test_a_mismatch_is_never_taken_for_damage(folder):
     with Checkpointer(folder) as checkpoints:
         checkpoints.save(1, {"kernel": W})

@@ -85,7 +85,8 @@ def test_replicas_share_the_writing(mishaps):
         ("bad leaf on 2", slice(2), ["rank 2 left the call", "'extra'"]),
         ("unequal", slice(3), ["'seed' has different values on ranks 0 and 2"]),
         ("failed write", slice(3), ["OSError", "Bad file descriptor", "rank 1"]),
-        ("never calls", slice(2), ["DeadlineExceededError", "waited 2 s for rank 2"]),
+        ("stuck in XLA", slice(0, 3, 2), ["waited 3 s for XLA on rank 1"]),
+        ("never calls", slice(2), ["DeadlineExceededError", "waited 3 s for rank 2"]),
     ],
 )
 def test_the_others_hear_which_rank_is_at_fault(mishaps, name, ranks, words):
@@ -127,7 +128,7 @@ def test_fewer_ranks_resume_and_fall_back_together(death):
 
 def test_a_rank_that_dies_is_named_and_the_step_it_was_replacing_stands(death, root):
     assert death.codes == [0, -signal.SIGKILL]
-    assert "waited 2 s for rank 1, which died" in death.seen[0]["dies"]
+    assert "waited 3 s for rank 1, which died" in death.seen[0]["dies"]
     assert "STORAGE IS AWAY" not in death.output
     back = checkpoint.restore(root / "run", {"rows": ROWS, "table": TABLE})
     np.testing.assert_equal(back, {"rows": ROWS + 5, "table": TABLE + 5})
