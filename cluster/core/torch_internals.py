@@ -17,8 +17,18 @@ def split_factor(placement: Any) -> int | None:
     return int(placement.split_factor) if isinstance(placement, _StridedShard) else None
 
 
-def waited_for(tensor: Any) -> Any:
-    """A DTensor's local tensor may be the result of a collective that is still under way."""
+def local_tensor(dtensor: Any) -> Any:
+    """This rank's shard, outside autograd, once a collective that makes it has ended."""
     from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
-    return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+    local = dtensor._local_tensor
+    return (local.wait() if isinstance(local, AsyncCollectiveTensor) else local).detach()
+
+
+def dtensor_like(model: Any, local: Any) -> Any:
+    """With the mesh, placements and shape of `model`. Sharing its spec spares checking it again."""
+    if local.dtype == model.dtype:
+        return type(model)(local, model._spec, requires_grad=False)
+    return type(model).from_local(
+        local, model.device_mesh, model.placements, shape=model.shape, stride=model.stride()
+    )

@@ -65,7 +65,8 @@ def placements(rank, size, folder, port):
         (square, [Shard(0), Shard(0)]),
         (square, [Replicate(), Shard(1)]),
         (square, [_StridedShard(0, split_factor=2), Shard(0)]),
-        (DeviceMesh("cpu", [3, 1]), [Shard(0)]),
+        (pair := DeviceMesh("cpu", [3, 1]), [Shard(0)]),
+        (pair, [Replicate()]),
     ]
     torch.manual_seed(0)
     shapes = [(8, 4), (5, 7), (1, 2), (0, 3), (301, 257)]

@@ -29,7 +29,7 @@ class TorchLeaves(LeafHandler):
     """A tensor that is no DTensor must be the same on every rank."""
 
     def __init__(self, rank: int, size: int) -> None:
-        self._size = size
+        """The rank does not matter, since a DTensor's mesh knows it."""
 
     def owns(self, kind: type) -> bool:
         return issubclass(kind, torch.Tensor) or kind is AbsentState
@@ -45,7 +45,7 @@ class TorchLeaves(LeafHandler):
         if is_dtensor(leaf):
             _check_local(local, holding)
             is_exact = dtype.kind in "biu" or local.is_cpu  # accelerators may round differently
-            is_compared = is_exact and self._is_on_every_rank(leaf)
+            is_compared = is_exact and all(each.is_replicate() for each in leaf.placements)
         arrays = [_set_aside(local, dtype, staging) for _ in holding.boxes]
         return Shards(
             dtype,
@@ -74,10 +74,6 @@ class TorchLeaves(LeafHandler):
         if isinstance(leaf, torch.nn.Parameter):
             return torch.nn.Parameter(tensor, leaf.requires_grad)
         return tensor.requires_grad_() if leaf.requires_grad else tensor
-
-    def _is_on_every_rank(self, leaf: Any) -> bool:
-        is_replicated = all(each.is_replicate() for each in leaf.placements)
-        return is_replicated and bool(leaf.device_mesh.size() == self._size)
 
 
 def _describe(leaf: Any) -> tuple[np.dtype[Any], Holding]:
@@ -125,10 +121,7 @@ def _numpy_dtype(dtype: Any) -> np.dtype[Any]:
 
 
 def _local(leaf: Any) -> Any:
-    if not is_dtensor(leaf):
-        return leaf.detach()
-    with torch.no_grad():
-        return torch_internals.waited_for(leaf.to_local()).detach()
+    return torch_internals.local_tensor(leaf) if is_dtensor(leaf) else leaf.detach()
 
 
 def _carrier(dtype: np.dtype[Any]) -> str | None:
@@ -153,13 +146,11 @@ def _as_tensor(array: Array) -> Any:
 def _placed(tensor: Any, model: Any) -> Any:
     """On the device and mesh of `model`, and in its memory format, which fused kernels rely on."""
     local = _local(model)
-    device = "cpu" if local.is_meta else local.device
+    device = local.device
+    if local.is_meta:
+        device = model.device_mesh.device_type if is_dtensor(model) else "cpu"
     if local.is_contiguous() or local.shape != tensor.shape:
         tensor = tensor.to(device)
     else:
         tensor = torch.empty_like(local, dtype=tensor.dtype, device=device).copy_(tensor)
-    if not is_dtensor(model):
-        return tensor
-    return type(model).from_local(
-        tensor, model.device_mesh, model.placements, shape=model.shape, stride=model.stride()
-    )
+    return torch_internals.dtensor_like(model, tensor) if is_dtensor(model) else tensor
