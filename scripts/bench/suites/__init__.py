@@ -5,6 +5,7 @@ SUITES = {
     "background": "bench.suites.checkpoints:BACKGROUND",
     "standalone-jax": "bench.suites.checkpoints:STANDALONE_JAX",
     "small-tensors": "bench.suites.checkpoints:SMALL_TENSORS",
+    "standalone-torch": "bench.suites.standalone_torch:SUITE",
     "ops": "bench.suites.ops:SUITE",
     "all-reduce": "bench.suites.all_reduce:SUITE",
     "new-process": "bench.suites.new_process:SUITE",
