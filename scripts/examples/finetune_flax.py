@@ -84,8 +84,7 @@ def main(folder, steps, save_every):
         scores = nnx.merge(form, params)(tokens[:, :-1])
         return optax.softmax_cross_entropy_with_integer_labels(scores, tokens[:, 1:]).mean()
 
-    @partial(jax.jit, donate_argnums=0)
-    def train(state, tokens):
+    def update(state, tokens):
         loss, grads = jax.value_and_grad(loss_of)(state["params"], tokens)
         updates, moments = optimizer.update(grads, state["optimizer"], state["params"])
         return {"params": optax.apply_updates(state["params"], updates), "optimizer": moments}, loss
@@ -95,6 +94,8 @@ def main(folder, steps, save_every):
         if state is like:  # nothing was saved yet
             params = checkpoint.restore(fetch("model.safetensors"), params, rename=stored_name)
             state = {"params": params, "optimizer": optimizer.init(params)}
+        shardings = jax.tree.map(lambda leaf: leaf.sharding, state)
+        train = jax.jit(update, donate_argnums=0, out_shardings=(shardings, None))
         for step in range(done + 1, steps + 1):
             # A batch depends on the step alone, so a resumed run sees the same ones.
             starts = np.random.default_rng(step).integers(len(corpus) - 32, size=(2, 1))
