@@ -45,7 +45,7 @@ def test_an_exception_is_not_retried_and_restarts_run_out(podslice_job, tmp_path
     with pytest.raises(ValueError, match="bad batch"):
         job.run(program, die=False)
     assert (tmp_path / "starts").read_text() == "x"
-    with pytest.raises(errors.UnavailableError, match=r"host 0 died.*restarts are used up"):
+    with pytest.raises(errors.UnavailableError, match=r"host 0 died.*one restart is used up"):
         job.run(program, die=True)
     assert (tmp_path / "starts").read_text() == "xxx"
 
