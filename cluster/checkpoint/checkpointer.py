@@ -34,10 +34,10 @@ class Checkpointer:
     It keeps the last `keep`, the multiples of `keep_every`, and the best by `keep_best`, as in
     `{"metric": "loss", "count": 2}`. Without `keep`, it keeps all.
 
-    `group` is the processes that save together: "jax", "torch" or a job's `worker`. By default it
-    is the distributed runtime that this process has joined, or else this process alone. All of
-    them call `save`, `restore` and `watch`, in one order. `timeout` is how many seconds they wait
-    for one that is silent, and for storage that is away.
+    `group` is the processes that save together: "jax", "torch", "alone" or a job's `worker`. By
+    default it is the distributed runtime that this process has joined, or else this process alone.
+    All of them call `save`, `restore` and `watch`, in one order. `timeout` is how many seconds they
+    wait for one that is silent, and for storage that is away.
     """
 
     def __init__(

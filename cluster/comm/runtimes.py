@@ -10,6 +10,7 @@ from cluster.core.errors import FailedPreconditionError, InvalidArgumentError
 
 # By the package that the user imports: our module, whose `joined()` gives a Runtime or None.
 _RUNTIMES = {"jax": "cluster.comm.jax_runtime", "torch": "cluster.comm.torch_runtime"}
+GROUPS = '"jax", "torch", "alone" or a job\'s worker'
 _STARTERS = {"jax": "jax.distributed.initialize", "torch": "torch.distributed.init_process_group"}
 
 
@@ -25,8 +26,10 @@ class Runtime:
 
 def find_runtime(name: str | None) -> Runtime | None:
     """The one that is named, or else the one that this process has joined, if any."""
+    if name == "alone":
+        return None
     if name is not None and name not in _RUNTIMES:
-        raise InvalidArgumentError(f'`group` is "jax", "torch" or a job\'s worker, not {name!r}')
+        raise InvalidArgumentError(f"`group` is {GROUPS}, not {name!r}")
     imported = [each for each in _RUNTIMES if each in sys.modules and name in (None, each)]
     joined: dict[str, Runtime] = {
         each: runtime for each in imported if (runtime := import_module(_RUNTIMES[each]).joined())

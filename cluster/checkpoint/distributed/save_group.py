@@ -18,7 +18,7 @@ from cluster.checkpoint.distributed.snapshot import Snapshot
 from cluster.checkpoint.leaves.handler import LeafHandler
 from cluster.checkpoint.leaves.registry import Handlers
 from cluster.comm.group import Group, Solo
-from cluster.comm.runtimes import find_runtime
+from cluster.comm.runtimes import GROUPS, find_runtime
 from cluster.core.errors import DeadlineExceededError, InvalidArgumentError
 from cluster.storage.paths import PathLike, as_path
 
@@ -144,7 +144,7 @@ def as_save_group(group: Any, timeout: float | None = None) -> SaveGroup:
     if group is None or isinstance(group, str):
         return Standalone(group, timeout)
     if not isinstance(found := getattr(group, "_save_group", None), SaveGroup):
-        raise InvalidArgumentError(f'`group` is "jax", "torch" or a job\'s worker, not {group!r}')
+        raise InvalidArgumentError(f"`group` is {GROUPS}, not {group!r}")
     if timeout is not None:
         raise InvalidArgumentError("in a job, the launch file's hang_timeout is the `timeout`")
     return found

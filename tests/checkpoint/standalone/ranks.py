@@ -83,6 +83,12 @@ def mishaps():
     run = Checkpointer(ROOT / "run", keep=2, keep_best={"metric": "loss"}, timeout=60)
     note("fresh", lambda: run.restore({"w": 1}))
     note("sizes", lambda: save(run, 1, metrics={"loss": 1}))
+    alone = {"group": "alone"}
+    own = ROOT / f"own-{RANK}"
+    note(
+        "alone",
+        lambda: checkpoint.restore(checkpoint.save(own, [RANK], **alone).prefix, [9], **alone),
+    )
     note("another step", lambda: save(run, 2 + (RANK == 2)))
     note("another call", lambda: resumed(run) if RANK == 1 else save(run, 2))
     note("bad argument", lambda: save(run, 2, metrics={"loss": "low" if RANK == 1 else 2}))

@@ -65,6 +65,10 @@ def alike(result, name, ranks=slice(None)):
     return first
 
 
+def test_a_rank_can_save_alone(mishaps):
+    assert [each["alone"] for each in mishaps.seen] == [[0], [1], [2]]
+
+
 def test_replicas_share_the_writing(mishaps):
     sizes = alike(mishaps, "sizes")
     assert len(sizes) == 3

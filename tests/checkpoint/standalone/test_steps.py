@@ -144,7 +144,7 @@ def test_best_needs_a_ranking_and_a_number(folder):
         (lambda c: c.watch(timeout="5m"), "number of seconds"),
         (lambda c: Checkpointer(c.directory, keep=0), "keep is a whole number from 1"),
         (lambda c: Checkpointer(c.directory, keep_best="loss"), "write it as {'metric'"),
-        (lambda c: Checkpointer(c.directory, group="mpi"), '"jax", "torch" or'),
+        (lambda c: Checkpointer(c.directory, group="mpi"), '"jax", "torch", "alone" or'),
         (lambda c: Checkpointer(c.directory, timeout=0), "positive number of seconds"),
     ],
 )
