@@ -18,7 +18,7 @@ import pytest
 
 from cluster import checkpoint, errors
 from cluster.checkpoint.commit import debris, transaction
-from cluster.checkpoint.directory import steps
+from cluster.checkpoint.directory import recording, steps
 from cluster.checkpoint.directory.retention import Retention
 from cluster.checkpoint.formats.bundle.writer import Piece, write_parts
 from cluster.storage import posix
@@ -37,7 +37,7 @@ def save(folder, step, value):
     with transaction.begin(f"{folder}/ckpt-{step}", ["a", "b"]) as saving:
         write_halves(saving, value)
         saving.commit()
-    steps.record(str(folder), step, KEEP_ONE)
+    recording.record(str(folder), step, KEEP_ONE)
 
 
 def value_at(path):

@@ -19,8 +19,8 @@ from hypothesis import strategies as st
 from cluster import checkpoint, errors, start
 from cluster.checkpoint.directory import lease
 from cluster.checkpoint.directory.owner import OWNER_FILE, Owner, read_owner, write_owner
+from cluster.checkpoint.directory.recording import record
 from cluster.checkpoint.directory.retention import Retention
-from cluster.checkpoint.directory.steps import record
 from cluster.checkpoint.distributed.disks import Disks
 from cluster.checkpoint.pieces import nans
 

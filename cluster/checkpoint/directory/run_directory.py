@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
 
-from cluster.checkpoint.directory import steps
+from cluster.checkpoint.directory import recording, steps
 from cluster.checkpoint.directory.lease import Holder, lease_on
 from cluster.checkpoint.directory.manifest import read_manifest
 from cluster.checkpoint.directory.owner import Owner, read_owner, write_owner
@@ -75,7 +75,7 @@ class RunDirectory:
         return self._contact >= Contact.REACHED
 
     def mark(self, prefix: str, damaged: bool) -> None:
-        steps.mark(self.path, prefix, damaged)
+        recording.mark(self.path, prefix, damaged)
 
     def claim(self) -> None:
         """Makes this job the only writer, or raises. It precedes a save and its commit."""
@@ -103,7 +103,7 @@ class RunDirectory:
         """Follows the commit of `step`, whose tensors `with_nans` hold NaNs."""
         self._note(Contact.SAVED)
         self._version = None  # a failure may come before or after the manifest is written
-        self._version = steps.record(self.path, step, self.spec.retention, with_nans, metrics)
+        self._version = recording.record(self.path, step, self.spec.retention, with_nans, metrics)
 
     def close(self) -> None:
         self._contact = min(self._contact, Contact.SAW_CHECKPOINT)  # so a restore takes no lease
