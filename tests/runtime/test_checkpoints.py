@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from cluster import checkpoint, errors
-from cluster.checkpoint.directory import steps
+from cluster.checkpoint.directory import recording, steps
 from cluster.checkpoint.directory.state_file import read_state
 from cluster.checkpoint.distributed import save_task
 
@@ -193,7 +193,7 @@ def test_nothing_goes_before_the_new_one_is_recorded(job_at, folder, monkeypatch
     job = job_at(keep=1)
     job.run(save, 1)
     with monkeypatch.context() as patch:
-        patch.setattr(steps, "write_state", refuse)
+        patch.setattr(recording, "write_state", refuse)
         with pytest.raises(errors.ResourceExhaustedError):
             job.run(save, 2)
     assert job.run(resume) == [1, 1]
@@ -330,7 +330,7 @@ def test_a_lost_state_file_loses_no_checkpoint(job_at, folder, content):
 def test_a_first_commit_counts_before_its_state_file(job_at, monkeypatch):
     job = job_at()
     assert job.run(resume) == [0, 0]
-    monkeypatch.setattr(steps, "record", lambda *_: None)
+    monkeypatch.setattr(recording, "record", lambda *_: None)
     job.run(save, 7)
     assert job.run(resume) == [7, 7]
 
