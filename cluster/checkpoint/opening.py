@@ -8,7 +8,7 @@ from contextlib import closing
 from cluster.checkpoint.directory.state_file import STATE_FILE, StateFile, read_state
 from cluster.checkpoint.formats.bundle.names import index_file, prefix_of
 from cluster.checkpoint.formats.foreign import describe_foreign, is_torch_file
-from cluster.checkpoint.formats.registry import FORMATS
+from cluster.checkpoint.formats.registry import DIRECTORY_FORMATS, FORMATS
 from cluster.checkpoint.formats.safetensors.reader import INDEX_SUFFIX, SUFFIX, SafetensorsReader
 from cluster.checkpoint.reader import Reader
 from cluster.core.errors import (
@@ -100,18 +100,30 @@ def _open_directory(directory: str) -> Reader:
             f"the SavedModel in {directory} has no variables/variables.index: "
             "it has no variables, or was not copied whole"
         )
-    is_native = any(name.endswith((".index", SUFFIX, INDEX_SUFFIX)) for name in names)
+    has_safetensors = any(name.endswith((SUFFIX, INDEX_SUFFIX)) for name in names)
+    is_native = has_safetensors or any(name.endswith(".index") for name in names)
     try:
         state = read_state(directory)
     except DataLossError:
-        if not is_native:
-            _refuse_foreign(directory)  # Orbax's older items have a binary file of that name
+        if not is_native:  # Orbax's older items have a binary file of that name
+            if reader := _claim(directory, names):
+                return reader
+            _refuse_foreign(directory)
         raise
     if state:
         return _open_latest(directory, state)
+    if not has_safetensors and (reader := _claim(directory, names)):
+        return reader
     if not is_native:
         _refuse_foreign(directory)
     return SafetensorsReader(os.path.join(directory, _choose_safetensors(directory, names)))
+
+
+def _claim(directory: str, names: list[str]) -> Reader | None:
+    for find in DIRECTORY_FORMATS.values():
+        if reader := find(directory, names):
+            return reader
+    return None
 
 
 def _open_latest(directory: str, state: StateFile) -> Reader:

@@ -13,3 +13,6 @@ FORMATS: dict[str, Callable[[str], Reader | None]] = {
     "safetensors": safetensors.find,
     "V1": tf_v1.find,  # last, since its files have no suffix
 }
+
+# The same for a directory that has no state file and no safetensors, given the names in it.
+DIRECTORY_FORMATS: dict[str, Callable[[str, list[str]], Reader | None]] = {}
