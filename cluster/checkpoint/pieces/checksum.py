@@ -1,10 +1,11 @@
-"""CRC32C, and the masked form that TensorFlow's files store."""
+"""CRC32C, the masked form that TensorFlow's files store, and the CRC32 of zip files."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import numpy as np
-from fastcrc.crc32 import iscsi
+from fastcrc.crc32 import iscsi, iso_hdlc
 
 from cluster.core import dtypes
 from cluster.core.dtypes import Array
@@ -22,31 +23,47 @@ def mask(crc: int) -> int:
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
-def combine(parts: Iterable[tuple[int, int]]) -> int:
+def crc32(data: bytes | memoryview, so_far: int = 0) -> int:
+    return iso_hdlc(data, so_far)
+
+
+class Crc(NamedTuple):
+    """A kind of 32-bit checksum."""
+
+    update: Callable[[bytes | memoryview, int], int]
+    polynomial: int
+    mask: Callable[[int], int]  # gives the form that is stored
+
+
+MASKED_CRC32C = Crc(crc32c, _POLYNOMIAL, mask)
+ZIP_CRC32 = Crc(crc32, 0xEDB88320, int)
+
+
+def combine(parts: Iterable[tuple[int, int]], polynomial: int = _POLYNOMIAL) -> int:
     """The CRC of a whole from the (CRC, length) of its parts, so that threads can share a piece."""
     total = 0
     for crc, length in parts:
-        total = _multiply(total, _shift(length)) ^ crc if total else crc
+        total = _multiply(total, _shift(length, polynomial), polynomial) ^ crc if total else crc
     return total
 
 
-def _multiply(first: int, second: int) -> int:
+def _multiply(first: int, second: int, polynomial: int) -> int:
     product = 0
     for bit in range(32):
         if first & (_ONE >> bit):
             product ^= second
-        second = (second >> 1) ^ (_POLYNOMIAL if second & 1 else 0)
+        second = (second >> 1) ^ (polynomial if second & 1 else 0)
     return product
 
 
 @functools.lru_cache(maxsize=1024)
-def _shift(length: int) -> int:
+def _shift(length: int, polynomial: int) -> int:
     """x^(8 * length), modulo the polynomial."""
     if not length:
         return _ONE
-    root = _shift(length // 2)
-    square = _multiply(root, root)
-    return _multiply(square, _ONE >> 8) if length % 2 else square
+    root = _shift(length // 2, polynomial)
+    square = _multiply(root, root, polynomial)
+    return _multiply(square, _ONE >> 8, polynomial) if length % 2 else square
 
 
 def fingerprint(array: Array) -> int:

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from cluster.checkpoint.pieces.checksum import crc32c, mask
 from cluster.checkpoint.pieces.data_in import (
     Extent,
     Location,
@@ -72,8 +71,8 @@ class Cursor:
             self._source = self._cleanup.enter_context(opened(extent))
         self._source.read_into(extent.offset + first * values.itemsize, buffer)
         if extent.masked_crc is not None:
-            self._crc = crc32c(buffer, self._crc)
-            if self.finished and mask(self._crc) != extent.masked_crc:
+            self._crc = extent.crc_kind.update(buffer, self._crc)
+            if self.finished and extent.crc_kind.mask(self._crc) != extent.masked_crc:
                 raise bad_checksum(extent)
         if extent.swapped:
             swap_bytes(values)

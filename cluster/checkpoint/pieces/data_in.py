@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from cluster.checkpoint.pieces.checksum import combine, crc32c, mask
+from cluster.checkpoint.pieces.checksum import MASKED_CRC32C, Crc, combine
 from cluster.checkpoint.pieces.threads import CHUNK_BYTES, SPAN_BYTES, run_all
 from cluster.checkpoint.pieces.tiling import split
 from cluster.core import boxes
@@ -38,6 +38,7 @@ class Extent(NamedTuple):
     swapped: bool = False  # stored in the byte order that is not this machine's
     version: Hashable = None  # the file's, where no checksum would show that it was replaced
     files: Files | None = None  # the way to the file, if its path does not say
+    crc_kind: Crc = MASKED_CRC32C  # of `masked_crc`
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,8 +125,9 @@ def read_all(reads: Sequence[Read]) -> None:
     tasks += [partial(_read_batch, batch) for batch in batches]
     results = iter(run_all(tasks))
     for read, parts in zip(large, spans, strict=True):
-        crc = combine([next(results) for _ in parts])
-        if read[0].masked_crc not in (None, mask(crc)):
+        kind = read[0].crc_kind
+        crc = combine([next(results) for _ in parts], kind.polynomial)
+        if read[0].masked_crc not in (None, kind.mask(crc)):
             raise _damage(*read)
 
 
@@ -153,7 +155,7 @@ def _read_span(extent: Extent, wanted: Wanted, span: Box, start: int) -> tuple[i
                 buffer = values.reshape(-1).view(np.uint8).data
                 source.read_into(offset, buffer)
                 if extent.masked_crc is not None:
-                    crc = crc32c(buffer, crc)
+                    crc = extent.crc_kind.update(buffer, crc)
                 if extent.swapped:
                     swap_bytes(values)
                 wanted.deliver(box, values, done=owner)
@@ -200,7 +202,8 @@ def _read_batch(batch: list[Read]) -> None:
     for extent, wanted in batch:
         start = extent.offset - first.offset
         stored = staging[start : start + extent.size]
-        if extent.masked_crc is not None and extent.masked_crc != mask(crc32c(stored)):
+        kind = extent.crc_kind
+        if extent.masked_crc is not None and extent.masked_crc != kind.mask(kind.update(stored, 0)):
             raise _damage(extent, wanted)
         values: Array = np.ndarray(boxes.shape_of(wanted.box), wanted.dtype, stored)
         if extent.swapped:
