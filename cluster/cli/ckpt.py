@@ -1,5 +1,7 @@
 """`podslice ckpt`: look into checkpoints, with no Ray, mesh or TensorFlow."""
 
+import re
+from contextlib import suppress
 from dataclasses import asdict
 from json import dumps
 from typing import TYPE_CHECKING, Annotated, Any
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
 
 # Paths are plain text, since a Path would turn s3://bucket into s3:/bucket.
 _PATH_HELP = "A prefix, file, directory or URL. A directory means its latest checkpoint."
+_TARGET_HELP = "NAME.safetensors, a folder with --max-shard-size, or else a bundle's prefix."
 Checkpoint = Annotated[str, typer.Argument(metavar="PATH", help=_PATH_HELP)]
 Json = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
 
@@ -134,41 +137,95 @@ def diff(
 @reporting_errors
 def convert(
     source: Annotated[str, typer.Argument(metavar="SOURCE", help=_PATH_HELP)],
-    target: Annotated[
-        str, typer.Argument(metavar="TARGET", help="NAME.safetensors, or else a bundle's prefix.")
-    ],
-    whole: Annotated[
-        bool,
+    target: Annotated[str, typer.Argument(metavar="TARGET", help=_TARGET_HELP)],
+    select: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Take only these tensors. A * is any text."),
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Leave these tensors out.")
+    ] = None,
+    rename: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN=NAME", help="Rename tensors, as in 'params/*=model/*'."),
+    ] = None,
+    replace: Annotated[
+        list[str] | None,
+        typer.Option(metavar="OLD=NEW", help="Then replace a text in every name, as in '/=.'."),
+    ] = None,
+    dtype: Annotated[
+        list[str] | None,
+        typer.Option(metavar="[PATTERN=]DTYPE", help="Cast all floats, or those that match."),
+    ] = None,
+    max_shard_size: Annotated[
+        str | None,
         typer.Option(
-            "--whole",
-            help="Store each tensor in one piece, so that TensorFlow reads any dtype. The default.",
+            metavar="SIZE", help="Write a Hugging Face folder, in files of up to 5GB, say."
         ),
-    ] = True,
+    ] = None,
     skip_unsupported: Annotated[
         bool, typer.Option("--skip-unsupported", help="Leave out what the target cannot hold.")
     ] = False,
     json: Json = False,
 ) -> None:
-    """Copy a checkpoint into a bundle or a safetensors file."""
+    """Copy a checkpoint into a bundle or safetensors. The options with patterns can be repeated."""
+    from cluster.checkpoint.tools.converting import plan_conversion
     from cluster.checkpoint.tools.rereading import read_live
+    from cluster.checkpoint.tools.selecting import Edits
+    from cluster.core.dtypes import name_of
 
-    plan = read_live(
-        [source], lambda reader: _convert(reader, target, skip_unsupported), lambda _: False
+    casts = [each.rpartition("=") for each in dtype or ()]
+    edits = Edits(
+        tuple(select or ()),
+        tuple(exclude or ()),
+        tuple(_rule("--rename", each) for each in rename or ()),
+        tuple(_rule("--replace", each) for each in replace or ()),
+        tuple((pattern if equals else "*", name) for pattern, equals, name in casts),
     )
+    shard_bytes = None if max_shard_size is None else _size(max_shard_size)
+
+    def run(reader: "Reader") -> tuple["Conversion", list[str]]:
+        plan = plan_conversion(reader, target, edits, shard_bytes)
+        return plan, _convert(plan, skip_unsupported)
+
+    plan, shards = read_live([source], run, lambda _: False)
+    copies = [(each.source.name, name, each.info.dtype) for name, each in plan.tensors.items()]
+    dtypes = [(old, name_of(plan.source.info(old).dtype), name_of(to)) for old, _, to in copies]
     report = {
         "source": plan.source.path,
         "target": plan.target,
         "format": plan.format,
         "tensors": len(plan.tensors),
+        "shards": shards,
+        "unselected": plan.unselected,
+        "renamed": [{"from": old, "to": new} for old, new, _ in copies if old != new],
+        "cast": [{"name": name, "from": old, "to": new} for name, old, new in dtypes if old != new],
         "skipped": [{"name": name, "problem": why} for name, why in plan.unsupported.items()],
     }
     _finish(dumps(report) if json else ckpt_text.conversion(report), failed=False)
 
 
-def _convert(source: "Reader", target: str, skip_unsupported: bool) -> "Conversion":
-    from cluster.checkpoint.tools.converting import plan_conversion
+def _rule(option: str, text: str) -> tuple[str, str]:
+    old, *new = (part.replace("\\=", "=") for part in re.split(r"(?<!\\)=", text))
+    if len(new) != 1:
+        raise errors.InvalidArgumentError(
+            f"{option} takes OLD=NEW, not {text!r}: give one =, and write \\= for any in a name"
+        )
+    return old, new[0]
 
-    plan = plan_conversion(source, target)
+
+def _size(text: str) -> int:
+    from pydantic import ByteSize, TypeAdapter
+
+    with suppress(ValueError):
+        if 0 < (size := int(TypeAdapter(ByteSize).validate_python(text))) < 2**63:
+            return size
+    raise errors.InvalidArgumentError(
+        f"--max-shard-size is a size such as 5GB, 512MiB or 1000000, not {text!r}"
+    )
+
+
+def _convert(plan: "Conversion", skip_unsupported: bool) -> list[str]:
     if plan.unsupported:
         named = ckpt_text.unsupported(plan.unsupported)
         if not plan.tensors:
@@ -179,8 +236,7 @@ def _convert(source: "Reader", target: str, skip_unsupported: bool) -> "Conversi
             )
         say(f"{named}\nThe rest are converted.", label="warning", color="yellow")
     with progress_bar("converting") as progress:
-        plan.run(progress)
-    return plan
+        return plan.run(progress)
 
 
 def _described(info: "TensorInfo") -> dict[str, Any]:

@@ -1,15 +1,17 @@
 """The reports of `podslice ckpt` as plain text. Each takes what --json would print."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from cluster.cli.reporting import printable
-from cluster.core.wording import byte_size, count
+from cluster.core.wording import byte_size, count, some
 
 Report: TypeAlias = Mapping[str, Any]
 
 _MAX_PADDING = 100  # one very long name does not widen every row
+_EXAMPLES = 3
 
 
 def listing(report: Report) -> str:
@@ -94,8 +96,23 @@ def unsupported(reasons: Mapping[str, str]) -> str:
 
 
 def conversion(report: Report) -> str:
-    tensors = count(report["tensors"], "tensor")
-    return printable(f"Wrote {tensors} to {report['target']} ({report['format']}).")
+    lines = []
+    if names := report["unselected"]:
+        lines.append(f"Left out {count(len(names), 'tensor')}: {some(names, _EXAMPLES)}")
+    if renamed := report["renamed"]:
+        example = f"{renamed[0]['from']!r} to {renamed[0]['to']!r}"
+        lines.append(f"Renamed {count(len(renamed), 'tensor')}, such as {example}")
+    casts = defaultdict(list)
+    for each in report["cast"]:
+        casts[each["from"], each["to"]].append(each["name"])
+    for (old, new), names in casts.items():
+        tensors = count(len(names), "tensor")
+        lines.append(f"Cast {tensors} from {old} to {new}: {some(names, _EXAMPLES)}")
+    kind = report["format"]
+    if shards := report["shards"]:
+        kind += f", {count(len(shards), 'file')}"
+    lines.append(f"Wrote {count(report['tensors'], 'tensor')} to {report['target']} ({kind}).")
+    return plain_text(lines)
 
 
 def plain_text(lines: Iterable[str]) -> str:

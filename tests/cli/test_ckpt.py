@@ -216,11 +216,148 @@ def test_convert_refuses_its_source_and_unusable_targets(tmp_path, target):
     ckpt("convert", "a", target, status=2)
 
 
+MODEL = {
+    "opt/m/w": W.astype("f4"),
+    "params/h/0/kernel": W.astype("f4") / 7,
+    "params/h/1/kernel": W.astype("f8") / 9,
+    "params/[norm]": W,
+    "step": np.array(7),
+}
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("--select params/h/*", "params/h/0/kernel params/h/1/kernel"),
+        ("--select step --select *[norm]", "params/[norm] step"),
+        ("--exclude opt/* --exclude *kernel", "params/[norm] step"),
+        ("--select params/* --exclude */0/*", "params/[norm] params/h/1/kernel"),
+        ("--select step --rename step=a\\=b", "a=b"),
+        ("--select *l --rename params/*=* --rename h/*/kernel=h*.w", "h0.w h1.w"),
+        ("--select *l --rename */*/kernel=*:*", "params:h/0 params:h/1"),
+        ("--select *l --rename params/*=* --replace /=. --replace kernel=w", "h.0.w h.1.w"),
+    ],
+)
+def test_convert_selects_and_renames(options, expected):
+    checkpoint.write("a", MODEL)
+    report = ckpt("convert", "a", "m.safetensors", *options.split(), "--json")
+    loaded = load_file("m.safetensors")
+    assert sorted(loaded) == expected.split()
+    sources = {each["to"]: each["from"] for each in report["renamed"]}
+    np.testing.assert_equal(loaded, {name: MODEL[sources.get(name, name)] for name in loaded})
+    assert len(report["unselected"]) == len(MODEL) - len(loaded)
+
+
+def test_a_pattern_that_is_a_name_means_only_that_name():
+    checkpoint.write("a", {"w*": 1, "w1": 2, "?": 3, "a\nb": 4})
+    ckpt("convert", "a", "b", "--select=w*", "--select=?", "--select=a*", "--rename=w*=*v")
+    assert checkpoint.open("b").keys() == ["*v", "?", "a\nb"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--select params", "matches no tensor: a pattern matches whole names, so try 'params*'"),
+        ("--select step --select stpe", "'stpe' matches no tensor: the closest name is 'step'"),
+        ("--exclude ste?", "--exclude 'ste?' matches no tensor"),
+        ("--exclude *", "leaves no tensor"),
+        ("--select step --rename opt/*=*", "--rename 'opt/*' matches no tensor"),
+        ("--replace .=/", "--replace '.' matches no tensor"),
+        ("--replace =/", "--replace '' matches no tensor"),
+        ("--rename *kernel=w", "both 'params/h/0/kernel' and 'params/h/1/kernel' would be named"),
+        ("--rename opt/m/w=step", "both 'opt/m/w' and 'step' would be named 'step'"),
+        ("--rename step=", "leaves 'step' with no name"),
+        ("--rename step=__metadata__", "cannot hold this name"),
+        ("--rename */h/*=*", "2 stars in '*/h/*' and 1 in '*'"),
+        ("--rename step", "takes OLD=NEW"),
+        ("--dtype int8", "not int8: use one of bfloat16, "),
+        ("--dtype bf16", "not 'bf16': use one of bfloat16, "),
+        ("--dtype step=float32", "--dtype 'step' matches no float tensor"),
+        ("--select step --dtype float32", "there are none"),
+        ("--max-shard-size 5GB", "names a file"),
+        ("--max-shard-size 0", "such as 5GB"),
+        ("--max-shard-size large", "such as 5GB"),
+        ("--whole", "No such option"),
+    ],
+)
+def test_convert_refuses_a_rule_before_it_writes(tmp_path, options, message):
+    checkpoint.write("a", MODEL)
+    assert message in ckpt("convert", "a", "new/m.safetensors", *options.split(), status=2)
+    assert not (tmp_path / "new").exists()
+
+
+def test_convert_casts_floats_and_says_which():
+    checkpoint.write("a", MODEL)
+    options = ["--dtype", "bfloat16", "--dtype", "*[norm]=float32", "--dtype", "opt/*=float32"]
+    assert ckpt("convert", "a", "b", *options).splitlines()[:-1] == [
+        "Cast 1 tensor from float16 to float32: 'params/[norm]'",
+        "Cast 1 tensor from float32 to bfloat16: 'params/h/0/kernel'",
+        "Cast 1 tensor from float64 to bfloat16: 'params/h/1/kernel'",
+    ]
+    dtypes = ["float32", "bfloat16", "bfloat16", "float32", "int64"]
+    for (name, array), dtype in zip(MODEL.items(), dtypes, strict=True):
+        found = checkpoint.open("b").read(name)
+        assert (found.dtype, found.tobytes()) == (dtype, array.astype(as_dtype(dtype)).tobytes())
+
+
+@pytest.mark.filterwarnings("error")
+def test_every_float_type_casts_to_every_other():
+    floats = [name for name in DTYPES.values() if "float" in name]
+    values = np.array([0, -1.5, 96, np.nan])
+    checkpoint.write("a", {name: values.astype(as_dtype(name)) for name in floats})
+    for dtype in floats:
+        ckpt("convert", "a", "b", "--dtype", dtype)
+        for name in floats:
+            found = checkpoint.open("b").read(name)
+            assert found.dtype == dtype
+            np.testing.assert_array_equal(found.astype("f8"), values)
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype", "lost"),
+    [(-1e9, "float16", "-inf"), (1e3, "float8_e4m3fn", "nan"), (np.inf, "float8_e4m3fn", "nan")],
+)
+def test_a_cast_that_overflows_changes_no_file(tmp_path, value, dtype, lost):
+    checkpoint.write("a", {"mask": np.float32([-np.inf, np.nan]), "w": np.float32([1, value])})
+    ckpt("convert", "a", "b", "--exclude=w", "--dtype=float16")
+    before = contents(tmp_path)
+    output = ckpt("convert", "a", "b", "--select=w", "--dtype", dtype, status=2)
+    assert f"'w' holds {value:g}, which as {dtype} would be {lost}" in output
+    assert contents(tmp_path) == before
+
+
+def test_convert_shards_as_hugging_face_does(tmp_path):
+    save_file(MODEL, "a.safetensors", {"by": "me"})
+    report = ckpt("convert", "a.safetensors", "hf", "--max-shard-size", "0.2kB", "--json")
+    assert report["shards"] == [f"model-0000{n}-of-00003.safetensors" for n in (1, 2, 3)]
+    index = json.loads((tmp_path / "hf/model.safetensors.index.json").read_text())
+    assert index["metadata"]["total_size"] == sum(each.nbytes for each in MODEL.values())
+    found = {name: load_file(f"hf/{file}")[name] for name, file in index["weight_map"].items()}
+    np.testing.assert_equal(found, MODEL)
+    notes = safetensors.safe_open(f"hf/{report['shards'][0]}", "np").metadata()
+    assert notes == {"format": "pt", "by": "me"}
+    (tmp_path / "link").symlink_to("hf")
+    assert "replace the source" in ckpt("convert", "hf", "link", "--max-shard-size=1GB", status=2)
+    assert "1 file" in ckpt("convert", "a.safetensors", "hf/", "--max-shard-size", "1GiB")
+    assert os.listdir("hf") == ["model.safetensors"]
+
+
+def test_convert_rescues_what_is_whole_from_a_damaged_checkpoint(tmp_path):
+    save_cut("a", COLUMNS, v=W, w=W)
+    ckpt("convert", "a", "hf", "--max-shard-size=1")
+    flip(max(tmp_path.glob("a.data-*")), -1)
+    before = contents(tmp_path)
+    assert "tensor 'w'" in ckpt("convert", "a", "hf", "--max-shard-size=1", status=1)
+    assert contents(tmp_path) == before
+    ckpt("convert", "a", "b", "--exclude", "w")
+    np.testing.assert_array_equal(checkpoint.open("b").read("v"), W)
+
+
 def test_tensorflow_reads_sliced_float16_and_strings_once_they_are_whole():
     tf = pytest.importorskip("tensorflow")
     words = np.array([b"%d" % n for n in range(24)], object).reshape(4, 6)
     save_cut("a", COLUMNS, w=W, words=words)
-    ckpt("convert", "a", "b", "--whole")
+    ckpt("convert", "a", "b")
     reader = tf.train.load_checkpoint("./b")
     np.testing.assert_array_equal(reader.get_tensor("w"), W)
     assert reader.get_tensor("words").tolist() == words.tolist()
@@ -266,11 +403,12 @@ def test_a_progress_bar_shows_on_a_terminal_only(podslice, user_env):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads its peak memory from /proc")
-def test_a_large_tensor_takes_little_memory_and_no_heavy_import(run_python, tmp_path):
-    shape = (2048, 24 << 10)  # 192 MiB
-    row = np.arange(shape[1], dtype=np.float32)
+@pytest.mark.parametrize("tensors", [1, 64])
+def test_a_large_checkpoint_takes_little_memory_and_no_heavy_import(run_python, tmp_path, tensors):
+    shape = (2048 // tensors, 24 << 10)  # 192 MiB in all
+    values = np.broadcast_to(np.arange(shape[1], dtype=np.float32), shape)
     columns = [((0, shape[0]), (at, at + 3072)) for at in range(0, shape[1], 3072)]
-    save_cut("a", columns, w=np.broadcast_to(row, shape))
+    save_cut("a", columns, **{f"w{number}": values for number in range(tensors)})
     result = run_python(r"""
         import re, sys
         import cluster.checkpoint.tools.converting
@@ -289,6 +427,7 @@ def test_a_large_tensor_takes_little_memory_and_no_heavy_import(run_python, tmp_
         assert peak() - before < 96 << 20, peak() - before
         assert not {"ray", "tensorflow", "jax", "cluster.eager"} & set(sys.modules)
     """)
-    assert "in 1 of 50,331,648 elements, largest difference 24575 at [2047, 24575]" in result.stdout
+    expected = f"1 of {values.size:,} elements, largest difference 24575 at [{shape[0] - 1}, 24575]"
+    assert expected in result.stdout
     for file in tmp_path.glob("[abc].*"):
         file.unlink()

@@ -1,13 +1,22 @@
 """Compares two checkpoints bit for bit, whatever their formats and however they are cut."""
 
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
-from cluster.checkpoint.reader import STREAM_BYTES, Reader, TensorInfo
+from cluster.checkpoint.pieces.threads import run_all
+from cluster.checkpoint.reader import Reader, TensorInfo
+from cluster.checkpoint.tools import batching
+from cluster.checkpoint.tools.batching import Chunks, Window
 from cluster.checkpoint.tools.listing import FAULTS, Meter, Progress, list_tensors
-from cluster.core.dtypes import STRING, Array
+from cluster.core import boxes
+from cluster.core.dtypes import STRING, Array, Shape
+from cluster.storage.files import is_url
 
+T = TypeVar("T")
 _BLOCK = 1 << 16  # elements at a time, since widening them takes many times their memory
 # These take a byte each, and writers disagree on what fills the rest of it.
 _USED_BITS = {"int2": 0x3, "uint2": 0x3, "int4": 0xF, "uint4": 0xF, "float4_e2m1fn": 0xF}
@@ -38,8 +47,31 @@ class Comparison:
         return not (lone or self.mismatched or self.changed or self.unreadable)
 
 
+class _Both:
+    """The two sides. On stores they are read at once, so that their latencies do not add up."""
+
+    def __init__(self, *readers: Reader) -> None:
+        self._readers, self._at_once = readers, all(is_url(each.path) for each in readers)
+
+    def call(self, function: Callable[[Reader], T]) -> list[T]:
+        return self._run([partial(function, reader) for reader in self._readers])
+
+    def zip(self, *streams: Chunks) -> Iterator[tuple[Array, Array]]:
+        steps = [partial(next, iter(stream), None) for stream in streams]
+        while True:
+            ours, theirs = self._run(steps)
+            if ours is None or theirs is None:
+                assert ours is theirs, "both are cut into the same chunks"
+                return
+            yield ours, theirs
+
+    def _run(self, tasks: Sequence[Callable[[], T]]) -> list[T]:
+        return run_all(tasks) if self._at_once else [task() for task in tasks]
+
+
 def compare(first: Reader, second: Reader, progress: Progress | None = None) -> Comparison:
-    ours, theirs = list_tensors(first), list_tensors(second)
+    both = _Both(first, second)
+    ours, theirs = both.call(list_tensors)
     our_names, their_names = set(first.keys()), set(second.keys())
     found = Comparison(0, sorted(our_names - their_names), sorted(their_names - our_names))
     alike: dict[str, TensorInfo] = {}
@@ -51,27 +83,55 @@ def compare(first: Reader, second: Reader, progress: Progress | None = None) -> 
         else:
             alike[name] = ours.tensors[name]
     meter = Meter(alike.values(), progress)
-    for name in alike:
+    sides = both.call(partial(_locate, names=alike))
+    windows = []
+    for name, one, other in zip(alike, *sides, strict=True):
+        if isinstance(one, Window) and isinstance(other, Window):
+            # Where only one is on a store, its order is the one that counts.
+            place = other.place if is_url(second.path) and not is_url(first.path) else one.place
+            windows.append(one._replace(place=place, size=max(one.size, other.size)))
+        else:
+            found.unreadable[name] = one if isinstance(one, str) else str(other)
+    for batch in batching.batches(batching.as_stored(windows)):
+        _compare_batch(both, batch, found, meter)
+    found.changed = dict(sorted(found.changed.items()))
+    found.unreadable = dict(sorted(found.unreadable.items()))
+    return found
+
+
+def _locate(reader: Reader, names: Iterable[str]) -> list[Window | str]:
+    """Each tensor, or why it cannot be read."""
+    located: list[Window | str] = []
+    for name in names:
         try:
-            change = _compare_values(first, second, name, meter)
+            located.append(batching.whole_tensor(reader, name))
         except FAULTS as error:
-            found.unreadable[name] = str(error)
+            located.append(str(error))
+    return located
+
+
+def _compare_batch(both: _Both, batch: list[Window], found: Comparison, meter: Meter) -> None:
+    sides = both.call(partial(batching.read_batch, batch=batch))
+    for window, ours, theirs in zip(batch, *sides, strict=True):
+        pairs = both.zip(ours, theirs) if window.is_streamed else zip(ours, theirs, strict=True)
+        try:
+            change = _compare_values(pairs, boxes.shape_of(window.box), meter)
+        except FAULTS as error:
+            found.unreadable[window.name] = str(error)
             continue
         if change.elements:
-            found.changed[name] = change
+            found.changed[window.name] = change
         else:
             found.identical += 1
-    return found
 
 
 def _key(info: TensorInfo) -> tuple[object, ...]:
     return info.shape, str(info.dtype)  # NumPy would try to make a dtype of an Opaque
 
 
-def _compare_values(first: Reader, second: Reader, name: str, meter: Meter) -> Change:
+def _compare_values(pairs: Iterable[tuple[Array, Array]], shape: Shape, meter: Meter) -> Change:
     change, done = Change(), 0
-    streams = (reader.chunks(name, STREAM_BYTES) for reader in (first, second))
-    for (_, ours), (_, theirs) in zip(*streams, strict=True):
+    for ours, theirs in pairs:
         ours, theirs = ours.reshape(-1), theirs.reshape(-1)
         if ours.dtype == STRING:
             change.elements += int(np.count_nonzero(ours != theirs))
@@ -89,7 +149,7 @@ def _compare_values(first: Reader, second: Reader, name: str, meter: Meter) -> C
                 worst = int(distances.argmax())
                 if change.largest is None or distances[worst].item() > change.largest:
                     change.largest = distances[worst].item()
-                    at = np.unravel_index(done + start + places[worst], first.info(name).shape)
+                    at = np.unravel_index(done + start + places[worst], shape)
                     change.largest_at = tuple(map(int, at))
         done += ours.size
         meter.advance(ours.nbytes)

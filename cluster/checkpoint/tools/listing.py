@@ -25,10 +25,9 @@ class Listing:
     unreadable: dict[str, errors.Error]
 
 
-def list_tensors(reader: Reader) -> Listing:
+def list_tensors(reader: Reader, names: Iterable[str] | None = None) -> Listing:
     listing = Listing({}, {})
-    names = reader.keys()
-    for name in names:
+    for name in reader.keys() if names is None else names:
         try:
             listing.tensors[name] = reader.info(name)
         except FAULTS as error:

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import closing
+from functools import partial
 from typing import TypeVar
 
 from cluster.checkpoint import opening
+from cluster.checkpoint.pieces.threads import run_all
 from cluster.checkpoint.reader import Reader
 from cluster.core import errors
 from cluster.storage.files import storage_for
@@ -17,8 +19,8 @@ _SYMPTOMS = (errors.NotFoundError, errors.DataLossError, errors.FailedPreconditi
 def read_live(paths: Sequence[str], work: Callable[..., T], is_faulty: Callable[[T], object]) -> T:
     """`work(*readers)`, begun again if it finds a fault in a checkpoint that is no longer there."""
     for _ in range(MAX_ATTEMPTS):
-        readers = [opening.open(path) for path in paths]
-        versions = list(map(_version, readers))
+        opened = run_all([partial(_open, path) for path in paths])
+        readers, versions = [each[0] for each in opened], [each[1] for each in opened]
         try:
             result = work(*readers)
         except _SYMPTOMS:
@@ -31,6 +33,11 @@ def read_live(paths: Sequence[str], work: Callable[..., T], is_faulty: Callable[
         f"a checkpoint of {' or '.join(paths)} was removed or replaced while it was read, "
         f"{MAX_ATTEMPTS} times in a row: name a step that `keep_every` keeps, or raise `keep`"
     )
+
+
+def _open(path: str) -> tuple[Reader, Hashable]:
+    reader = opening.open(path)
+    return reader, _version(reader)
 
 
 def _are_current(readers: list[Reader], versions: list[Hashable]) -> bool:

@@ -1,10 +1,11 @@
 """Reads all of a checkpoint, and finds every fault in it."""
 
-from collections.abc import Iterator
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from cluster.checkpoint.pieces.data_in import file_at_fault
-from cluster.checkpoint.reader import STREAM_BYTES, Reader, bytes_of
+from cluster.checkpoint.reader import Reader, bytes_of
+from cluster.checkpoint.tools.batching import Chunks, Window, read_each, stored_piece
 from cluster.checkpoint.tools.listing import FAULTS, Meter, Progress, list_tensors
 from cluster.core import errors
 
@@ -33,22 +34,26 @@ def verify(reader: Reader, progress: Progress | None = None) -> Verdict:
     meter = Meter(listing.tensors.values(), progress)
     for name, error in listing.unreadable.items():
         verdict.add(name, error)
+    faults: dict[str, list[errors.Error]] = defaultdict(list)
+    pieces = []
     for name in listing.tensors:
-        # A missing file fails all of its pieces in the same words.
-        for error in {str(error): error for error in _faults(reader, name, meter)}.values():
-            verdict.add(name, error)
-    return verdict
-
-
-def _faults(reader: Reader, name: str, meter: Meter) -> Iterator[errors.Error]:
-    try:
-        reader.check_sizes(name)
-    except FAULTS as error:
-        yield error
-    is_sized = bytes_of(reader.info(name)) is not None
-    for piece in reader.pieces(name):
         try:
-            for _, values in reader.stream(name, piece, STREAM_BYTES):
+            reader.check_sizes(name)
+        except FAULTS as error:
+            faults[name].append(error.with_traceback(None))
+        pieces += [stored_piece(reader, name, at) for at in range(len(reader.pieces(name)))]
+
+    def check(piece: Window, chunks: Chunks) -> None:
+        is_sized = bytes_of(listing.tensors[piece.name]) is not None
+        try:
+            for values in chunks:
                 meter.advance(values.nbytes if is_sized else 0)
         except FAULTS as error:
-            yield error.with_traceback(None)  # whose frames would keep a chunk alive
+            faults[piece.name].append(error.with_traceback(None))  # whose frames keep a chunk
+
+    read_each(reader, pieces, check)
+    for name in listing.tensors:
+        # A missing file fails all of its pieces in the same words.
+        for fault in {str(fault): fault for fault in faults.get(name, ())}.values():
+            verdict.add(name, fault)
+    return verdict

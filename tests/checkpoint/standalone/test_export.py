@@ -10,7 +10,7 @@ import pytest
 
 from cluster import checkpoint, errors
 from cluster.checkpoint import Json
-from cluster.checkpoint.tools import exporting
+from cluster.checkpoint.tools import batching, exporting
 
 safetensors = pytest.importorskip("safetensors")
 INDEX = "model.safetensors.index.json"
@@ -87,6 +87,7 @@ def test_scalars_and_empty_tensors_are_exported(folder):
         (model(2), {"dtype": "float17"}, "float17"),
         (model(2), {"max_shard_size": "5GB"}, "number of bytes"),
         (model(2), {"max_shard_size": float("inf")}, "number of bytes"),
+        ({"w": np.float32([1e9])}, {"dtype": "float16"}, "as float16 would be inf"),
     ],
 )
 def test_a_refused_export_changes_nothing(folder, state, options, message):
@@ -159,7 +160,7 @@ def test_the_names_of_files_lead_to_the_right_call(folder):
 
 
 def test_a_tensor_split_by_columns_is_never_whole_in_memory(folder, thread_job, monkeypatch):
-    monkeypatch.setattr(exporting, "STREAM_BYTES", 1 << 20)
+    monkeypatch.setattr(batching, "STREAM_BYTES", 1 << 20)
     whole = np.arange(16 << 20, dtype=np.float32).reshape(4096, -1)
     job, peaks, real = thread_job(hosts=2), [], exporting.Export.run
 
