@@ -3,17 +3,21 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 from cluster.checkpoint.calls import restore_from
 from cluster.checkpoint.directory.run_directory import DirectorySpec
-from cluster.checkpoint.directory.steps import History, step_of
+from cluster.checkpoint.directory.steps import History
 from cluster.checkpoint.distributed.loading import MOST_RACES, OVERTAKEN, outrun
 from cluster.checkpoint.distributed.outages import Outage, is_transient
+from cluster.checkpoint.distributed.renaming import stored_name
 from cluster.checkpoint.distributed.restoring import MismatchError, Options
 from cluster.checkpoint.distributed.save_group import SaveGroup
+from cluster.checkpoint.formats.orbax.items import USUAL_ITEMS
+from cluster.checkpoint.formats.orbax.reader import implied_item
 from cluster.comm.group import Group
 from cluster.core import wording
 from cluster.core.errors import DataLossError, Error, FailedPreconditionError, NotFoundError
@@ -66,7 +70,7 @@ class Resume:
             past = self._history()
             if step in past.steps:
                 try:
-                    return step, self._restore(past.steps[step])
+                    return step, self._restore(past.steps[step], past)
                 except MismatchError:
                     raise
                 except OVERTAKEN:
@@ -96,9 +100,9 @@ class Resume:
         """Or else the new history, if another writer's save has overtaken this restore."""
         damage: list[str] = []
         for prefix in past.prefixes:
-            step = step_of(prefix)
+            step = past.step_at(prefix)
             try:
-                state = self._restore(prefix)
+                state = self._restore(prefix, past)
             except MismatchError:
                 raise
             except OVERTAKEN as error:
@@ -121,11 +125,31 @@ class Resume:
             f"empty directory to start again. The latest is {damage[0]}"
         )
 
-    def _restore(self, prefix: str) -> Any:
-        state = restore_from(self._ranks, self._group, prefix, self._like, self._options)
+    def _restore(self, prefix: str, past: History) -> Any:
+        options = self._for_orbax(prefix) if prefix in past.orbax else self._options
+        state = restore_from(self._ranks, self._group, prefix, self._like, options)
         self._say(logging.INFO, f"restored {prefix}")
         self._ranks.saver.last_checkpoint = prefix
         return state
+
+    def _for_orbax(self, step: str) -> Options:
+        """`like` may have the key of a lone item, which the step's own names leave out.
+
+        The program cannot mend that with a `rename`, which would not fit podslice's later steps.
+        """
+
+        def find() -> str | None:
+            keys = [
+                key for key in USUAL_ITEMS if isinstance(self._like, Mapping) and key in self._like
+            ]
+            return self._ranks.disks.at_home(step, implied_item, step, keys) if keys else None
+
+        if (item := self._group.on_first(_RESTORE, find)) is None:
+            return self._options
+        given = self._options.rename
+        return replace(
+            self._options, rename=lambda name: stored_name(name, given).removeprefix(f"{item}/")
+        )
 
     def _ask(self, method: str) -> Any:
         return self._group.on_first(

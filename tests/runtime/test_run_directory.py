@@ -299,7 +299,7 @@ def test_step_zero_is_an_error_once_the_job_has_seen_more(thread_job, folder, fi
 @pytest.mark.parametrize(
     ("files", "tool"),
     [
-        (["7/_CHECKPOINT_METADATA", "7/state/_METADATA"], "Orbax"),
+        (["best/_CHECKPOINT_METADATA", "best/state/_METADATA"], "Orbax"),
         (["step-7/.metadata", "step-7/__0_0.distcp"], "PyTorch"),
     ],
 )

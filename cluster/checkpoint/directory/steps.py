@@ -15,7 +15,8 @@ from cluster.checkpoint.directory.manifest import (
 )
 from cluster.checkpoint.directory.state_file import STATE_FILE, read_state
 from cluster.checkpoint.formats.bundle.names import index_file
-from cluster.checkpoint.formats.foreign import describe_foreign
+from cluster.checkpoint.formats.foreign import find_foreign
+from cluster.checkpoint.formats.orbax import runs as orbax
 from cluster.core import wording
 from cluster.core.errors import (
     DataLossError,
@@ -70,6 +71,10 @@ class History:
     warnings: list[str] = field(default_factory=list)
     version: str = ""  # the manifest's
     steps: dict[int, str] = field(default_factory=dict)  # the prefixes that are there, rising
+    orbax: dict[str, int] = field(default_factory=dict)  # the prefixes that are Orbax's steps
+
+    def step_at(self, prefix: str) -> int:
+        return self.orbax[prefix] if prefix in self.orbax else step_of(prefix)
 
 
 def best(directory: str, ranking: Ranking | None) -> int:
@@ -95,11 +100,16 @@ def has_checkpoints(directory: str) -> bool:
     """Whether anything there, sound or not, has a step."""
     storage = storage_for(directory)
     names = storage.names_in(directory) if storage.is_directory(directory) else []
-    return any(name.endswith(".index") and _numbered(name.removesuffix(".index")) for name in names)
+    if any(name.endswith(".index") and _numbered(name.removesuffix(".index")) for name in names):
+        return True
+    return bool(orbax.find_run(directory, names).finished)
 
 
 def history(directory: str) -> History:
-    """What a job may resume from. It has no prefixes only if nothing was ever committed."""
+    """What a job may resume from. It has no prefixes only if nothing was ever committed.
+
+    Orbax's steps come after podslice's own, which went on from one of them.
+    """
     storage = storage_for(directory)
     if not storage.is_directory(directory):
         _check_absent(directory)
@@ -119,19 +129,22 @@ def history(directory: str) -> History:
     unlisted = [name for name, stem in numbered.items() if stem in stems]
     unlisted.sort(key=lambda name: (order.get(name, -1), step_of(name)), reverse=True)
     found = list(dict.fromkeys([*listed, *unlisted]))
+    try:
+        run = orbax.find_run(directory, sorted(names))
+    except FailedPreconditionError:  # folders that are private, or are of several runs
+        if not found:
+            raise
+        run = orbax.Run()
     if not found:
-        if foreign := describe_foreign(directory):
-            raise FailedPreconditionError(
-                f"{directory} holds {foreign}, which podslice cannot resume from, and starting at "
-                "step 0 would pass that work over: use another checkpoints.directory, and load "
-                "those weights with the library that wrote them"
-            )
+        if not run.finished:
+            _check_nothing_foreign(directory, run)
         if signs := sorted({STATE_FILE, MANIFEST_FILE, *map(index_file, numbered)} & names):
             raise DataLossError(
                 f"{directory} holds {wording.some(signs)}, but no checkpoint to resume from: "
                 f"bring back its checkpoints and `{STATE_FILE}` file, or use an empty directory"
             )
-        if present:
+        warnings += run.passed_over()
+        if present and not run.finished:
             warnings.append(
                 f"starting from step 0: {wording.some(sorted(present))} in {directory} has no step"
             )
@@ -142,8 +155,27 @@ def history(directory: str) -> History:
         )
     doomed = {name for name, entry in manifest.entries.items() if entry.doomed}
     there = {step_of(name): name for name in reversed(unlisted) if name not in doomed}
-    steps = {step: os.path.join(directory, there[step]) for step in sorted(there)}
-    return History(prefixes, warnings, manifest.version, steps)
+    own = {step: os.path.join(directory, name) for step, name in there.items()}
+    if own and (furthest := max(run.finished, default=-1)) > max(own):
+        warnings.append(
+            f"Orbax's {run.finished[furthest]} is further on than any step that podslice saved "
+            f"there, but those come first: to go on from it, restore with step={furthest}"
+        )
+    theirs = {folder: step for step, folder in reversed(run.finished.items())}
+    steps = dict(sorted((run.finished | own).items()))
+    return History([*prefixes, *theirs], warnings, manifest.version, steps, theirs)
+
+
+def _check_nothing_foreign(directory: str, run: orbax.Run) -> None:
+    """Starting at step 0 would pass over another tool's work."""
+    if run.unfinished:
+        raise orbax.unfinished(run.unfinished[max(run.unfinished)])
+    if foreign := find_foreign(directory):
+        raise FailedPreconditionError(
+            f"{directory} holds {foreign.kind} and no step to resume from, and starting at step 0 "
+            "would pass that work over: save to another directory, and begin with "
+            f"checkpoint.restore({foreign.path!r}, like)"
+        )
 
 
 def listed_in_state(directory: str, names: set[str]) -> list[str]:

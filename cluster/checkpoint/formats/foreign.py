@@ -1,7 +1,8 @@
-"""Recognizes Orbax's and PyTorch's checkpoints, by file names and first bytes. Unpickles nothing.
+"""Finds another tool's checkpoint near a path, by file names and first bytes. Unpickles nothing.
 
-Orbax        a run holds steps, [PREFIX_]NUMBER; a step holds _CHECKPOINT_METADATA and items;
-             an item holds _METADATA. An unfinished step has .orbax-checkpoint-tmp in its name
+It is for the cure in a refusal, where the path itself is nothing to open or to resume from.
+
+Orbax        a step or an item, by its marker files
 distributed  PyTorch's: .metadata, which is written last, and __RANK_N.distcp
 torch.save   a zip whose first record is FOLDER/data.pkl, or pickles that start with a magic number
 """
@@ -9,17 +10,16 @@ torch.save   a zip whose first record is FOLDER/data.pkl, or pickles that start 
 import os
 import re
 from contextlib import closing
+from typing import NamedTuple
 
+from cluster.checkpoint.formats.orbax.runs import ITEM_MARKERS, STEP_MARKERS
 from cluster.core import errors
 from cluster.storage.files import read_range, storage_for
 
 MAX_LISTINGS = 32  # below the directory itself
 MAX_FILE_READS = 32
 
-_ORBAX_STEP = {"_CHECKPOINT_METADATA", "orbax.checkpoint"}
-_ORBAX_ITEM = {"_METADATA", "_sharding", "manifest.ocdbt", "ocdbt.process_0"}
-_ORBAX_UNFINISHED = ".orbax-checkpoint-tmp"
-_STEP = re.compile(r"(.*?)([0-9]{1,18})(?:\.orbax-checkpoint-tmp.*)?", re.DOTALL)
+_STEP = re.compile(r".*?([0-9]{1,18})", re.DOTALL)
 _CHECKPOINT_WORD = re.compile("checkpoint|ckpt|step|epoch|last|latest|best|final", re.IGNORECASE)
 _NATIVE = re.compile(r"\.index$|\.data-[0-9]+-of-[0-9]+$|\.podslice-|\.safetensors$")
 
@@ -38,25 +38,28 @@ _UNREADABLE = (
 )
 
 
-def describe_foreign(path: str) -> str | None:
-    """What another tool's checkpoint at `path` is, as in "an Orbax run (steps 100, 500)".
+class Foreign(NamedTuple):
+    kind: str  # as in "an Orbax checkpoint (in best)"
+    path: str  # by which to open it
 
-    None if there is none. `path` is a file or a directory, and has been through `paths.as_path`.
-    """
+
+def find_foreign(path: str) -> Foreign | None:
+    """The checkpoint that `path` is, holds, or is a file of. It has been through `as_path`."""
     storage, search = storage_for(path), _Search()
     if storage.is_directory(path):
         names = storage.names_in(path)
-        name = os.path.basename(path.rstrip("/"))
-        return (
-            _by_markers(name, names)
-            or search.below(path, names)
-            or search.torch_files_in(path, names, "")
-        )
+        if kind := _by_markers(names):
+            return Foreign(kind, path)
+        return search.below(path, names) or search.torch_files_in(path, names, "")
     if not storage.is_file(path):
         return None
-    if whole := _by_markers("", [os.path.basename(path)]):
-        return f"part of {whole}"
-    return "a PyTorch file (torch.save)" if search.is_torch_file(path) else None
+    if whole := _by_markers([os.path.basename(path)]):
+        return Foreign(f"part of {whole}", os.path.dirname(path))
+    return Foreign("a PyTorch file (torch.save)", path) if search.is_torch_file(path) else None
+
+
+def describe_foreign(path: str) -> str | None:
+    return found.kind if (found := find_foreign(path)) else None
 
 
 def is_torch_file(path: str) -> bool:
@@ -64,13 +67,11 @@ def is_torch_file(path: str) -> bool:
     return path.endswith(_TORCH_SUFFIXES + _SHARED_SUFFIXES) and _Search().is_torch_file(path)
 
 
-def _by_markers(folder: str, names: list[str]) -> str | None:
+def _by_markers(names: list[str]) -> str | None:
     """For the formats in which a directory is one checkpoint."""
-    if _ORBAX_UNFINISHED in folder:
-        return "an unfinished Orbax checkpoint"
-    if _ORBAX_STEP.intersection(names):
+    if STEP_MARKERS.intersection(names):
         return "an Orbax checkpoint"
-    if _ORBAX_ITEM.intersection(names):
+    if ITEM_MARKERS.intersection(names):
         return "an item of an Orbax checkpoint"
     if ".metadata" in names or any(name.endswith(".distcp") for name in names):
         return "a PyTorch distributed checkpoint"
@@ -83,28 +84,24 @@ class _Search:
     def __init__(self) -> None:
         self._listings, self._reads = MAX_LISTINGS, MAX_FILE_READS
 
-    def below(self, directory: str, names: list[str]) -> str | None:
+    def below(self, directory: str, names: list[str]) -> Foreign | None:
         for name in sorted((n for n in names if not _NATIVE.search(n)), key=_likeliest_first):
             folder = os.path.join(directory, name)
             inner = self._list(folder)
-            found = _by_markers(name, inner)
-            if found and "Orbax" in found and _STEP.fullmatch(name):
-                return _orbax_run(name, names)
-            if found:
-                return f"{found} (in {name})"
+            if kind := _by_markers(inner):
+                return Foreign(f"{kind} (in {name})", folder)
             # A folder such as data/ may hold .pt files that are no checkpoints.
             is_checkpoint = _STEP.fullmatch(name) or _CHECKPOINT_WORD.search(name)
             if is_checkpoint and (found := self.torch_files_in(folder, inner, name)):
                 return found
-            if _STEP.fullmatch(name) and self._has_orbax_item(folder, inner):
-                return _orbax_run(name, names)
         return None
 
-    def torch_files_in(self, directory: str, names: list[str], shown: str) -> str | None:
-        for name in sorted(names, key=lambda name: not name.endswith(_TORCH_SUFFIXES)):
+    def torch_files_in(self, directory: str, names: list[str], shown: str) -> Foreign | None:
+        for name in sorted(names, key=_latest_first):
             is_candidate = name.endswith(_TORCH_SUFFIXES + _SHARED_SUFFIXES)
-            if is_candidate and self.is_torch_file(os.path.join(directory, name)):
-                return f"a PyTorch checkpoint ({os.path.join(shown, name)}, from torch.save)"
+            if is_candidate and self.is_torch_file(file := os.path.join(directory, name)):
+                kind = f"a PyTorch checkpoint ({os.path.join(shown, name)}, from torch.save)"
+                return Foreign(kind, file)
         return None
 
     def is_torch_file(self, path: str) -> bool:
@@ -124,11 +121,6 @@ class _Search:
         is_legacy = head.startswith(b"\x80") and _TORCH_MAGIC in head[:32]
         return is_legacy or _TORCH_ZIP.match(head) is not None
 
-    def _has_orbax_item(self, step: str, names: list[str]) -> bool:
-        """Early versions of Orbax wrote no marker in the step itself."""
-        items = [name for name in names if "." not in name][:3]
-        return any(_ORBAX_ITEM.intersection(self._list(os.path.join(step, n))) for n in items)
-
     def _list(self, folder: str) -> list[str]:
         if not self._listings:
             return []
@@ -142,17 +134,11 @@ class _Search:
 def _likeliest_first(name: str) -> tuple[bool, bool, bool, int]:
     """Names with an extension come last: most are files, and each costs a listing."""
     step = _STEP.fullmatch(name)
-    has_extension = "." in name and _ORBAX_UNFINISHED not in name
     is_named = name.isdecimal() or _CHECKPOINT_WORD.search(name)
-    return has_extension, not is_named, not step, -int(step[2]) if step else 0
+    return "." in name, not is_named, not step, -int(step[1]) if step else 0
 
 
-def _orbax_run(known: str, names: list[str]) -> str:
-    """Takes every name with the prefix of the step `known` for a step too."""
-    matches = {name: match for name in names if (match := _STEP.fullmatch(name))}
-    alike = {name: int(m[2]) for name, m in matches.items() if m[1] == matches[known][1]}
-    steps = sorted({step for name, step in alike.items() if _ORBAX_UNFINISHED not in name})
-    if not steps:
-        return f"an Orbax run (step {alike[known]}, unfinished)"
-    shown = [*steps[:2], "...", *steps[-2:]] if len(steps) > 5 else steps
-    return f"an Orbax run (step{'s' if len(steps) > 1 else ''} {', '.join(map(str, shown))})"
+def _latest_first(file: str) -> tuple[bool, bool, int]:
+    """Weights come before the optimizer's and the generator's states that lie beside them."""
+    step = _STEP.fullmatch(file.partition(".")[0])
+    return "model" not in file, not file.endswith(_TORCH_SUFFIXES), -int(step[1]) if step else 0

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from cluster.checkpoint.formats import tf_v1
 from cluster.checkpoint.formats.bundle import reader as bundle
+from cluster.checkpoint.formats.orbax import reader as orbax
 from cluster.checkpoint.formats.safetensors import reader as safetensors
 from cluster.checkpoint.reader import Reader
 
@@ -15,4 +16,6 @@ FORMATS: dict[str, Callable[[str], Reader | None]] = {
 }
 
 # The same for a directory that has no state file and no safetensors, given the names in it.
-DIRECTORY_FORMATS: dict[str, Callable[[str, list[str]], Reader | None]] = {}
+DIRECTORY_FORMATS: dict[str, Callable[[str, list[str]], Reader | None]] = {
+    "orbax": orbax.find,
+}

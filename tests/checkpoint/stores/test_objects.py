@@ -228,9 +228,3 @@ def test_safetensors_replace_a_bundle_of_their_name(s3, tmp_path):
         checkpoint.open(url)
     checkpoint.write(url, {"w": 2})
     assert (read(url), s3.names()) == (2, ["m.safetensors"])
-
-
-def test_another_tools_objects_are_named(s3):
-    s3.put("run/500/_CHECKPOINT_METADATA", b"{}")
-    with pytest.raises(errors.UnimplementedError, match=r"Orbax run \(step 500\)"):
-        checkpoint.open(f"{s3.url}/run")

@@ -1,0 +1,1 @@
+"""Orbax's checkpoints, which podslice reads and never writes."""
