@@ -24,7 +24,11 @@ class Sink(Protocol):
     """A new file. Unless its storage takes any order, each write follows on from the last."""
 
     def expect(self, total: int) -> None:
-        """A promise, before any write, that each of `total` bytes will be written once."""
+        """A promise, before any write, that each of `total` bytes will be written once.
+
+        And that a read-only view is of memory that stays as it is until `close`, so that the sink
+        may keep the view in place of a copy.
+        """
 
     def write_at(self, offset: int, buffers: Sequence[bytes | memoryview]) -> None: ...
 
@@ -44,7 +48,7 @@ class Files(Protocol):
     def open(self, path: str) -> Source: ...
 
     def create(self, path: str) -> Sink:
-        """Makes a new file, atomically, or raises AlreadyExistsError."""
+        """Makes a new file. If the name is taken, this or the `sync` raises AlreadyExistsError."""
 
 
 class Storage(Files, Protocol):

@@ -14,6 +14,8 @@ T = TypeVar("T")
 ABSENT = ""  # the version of an object that does not exist
 ATTEMPTS = 9
 FIRST_PAUSE_SECONDS = 0.1  # it doubles, to about 25 s in all
+CLEANUP_ATTEMPTS = 3
+CONNECTIONS = 32  # that one process has to a store
 REQUEST_SECONDS = 300  # a request that takes longer is dropped; no retry starts later than this
 
 
@@ -27,6 +29,20 @@ class UnsureError(errors.UnavailableError):
 
 def replaced(url: str) -> ReplacedError:
     return ReplacedError(f"{url} changed after it was opened: reopen it")
+
+
+def check_limit(url: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise errors.ResourceExhaustedError(
+            f"{url} has {size:,} bytes, and the limit for its kind is {limit:,}: "
+            "check that it is the right file"
+        )
+
+
+def split_url(url: str) -> tuple[str, str]:
+    """The bucket and the key."""
+    bucket, _, key = url.partition("://")[2].partition("/")
+    return bucket, key
 
 
 class Stat(NamedTuple):
@@ -60,6 +76,9 @@ class Buckets(Protocol):
     def get(self, url: str, start: int, stop: int, version: str) -> bytes:
         """Raises ReplacedError if the object has another version by now."""
 
+    def read(self, url: str, limit: int) -> bytes:
+        """All of one version, in one request. An object of over `limit` bytes is refused."""
+
     def put(self, url: str, content: "bytes | Part", expected: str | None) -> str:
         """Writes atomically, and gives the new version."""
 
@@ -68,8 +87,14 @@ class Buckets(Protocol):
     def names(self, directory: str, first_only: bool = False) -> list[str]:
         """The objects and folders right under `directory`."""
 
+    def starting_with(self, start: str) -> dict[str, Stat]:
+        """The objects whose URLs start so, with every write that has ended."""
+
     def delete(self, url: str) -> None:
-        """Also drops what dead writers had sent of it. A missing object is no error."""
+        """A missing object is no error."""
+
+    def drop_uploads(self, url: str) -> None:
+        """Removes what writers have sent of the object and not completed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +107,7 @@ class Failure:
 
 
 UNREACHABLE = Failure(errors.UnavailableError, "check the endpoint and the network", True)
+THROTTLED = Failure(errors.UnavailableError, "the store limits the rate, so try again later", True)
 TOO_SLOW = Failure(errors.DeadlineExceededError, "check the endpoint and the network", True)
 MISSING = Failure(errors.NotFoundError, "check the path, and that every file was copied")
 CONFLICT = Failure(errors.AlreadyExistsError, "another writer has it, so use another name")
@@ -89,6 +115,18 @@ NO_RIGHT = Failure(errors.FailedPreconditionError, "check the credentials and th
 NO_SPACE = Failure(errors.ResourceExhaustedError, "free some space, or save elsewhere")
 NO_BUCKET = Failure(errors.FailedPreconditionError, "check the bucket's name, or create it")
 REFUSED = Failure(errors.FailedPreconditionError, "check the URL and the store's settings")
+PAST_THE_END = Failure(errors.DataLossError, "it is truncated, so use another copy")
+BY_STATUS = {
+    401: NO_RIGHT,
+    403: NO_RIGHT,
+    404: MISSING,
+    412: CONFLICT,
+    416: PAST_THE_END,
+    429: THROTTLED,
+    501: Failure(errors.UnimplementedError, "use a store that has conditional writes"),
+    507: NO_SPACE,
+    **dict.fromkeys([408, 500, 502, 503, 504], UNREACHABLE),
+}
 
 
 def retried(
@@ -116,6 +154,35 @@ def retried(
                     f"cannot {action} {url} ({reason}{tries}): {failure.cure}"
                 ) from None
         time.sleep(FIRST_PAUSE_SECONDS * 2 ** (attempt - 1) * _JITTER.uniform(0.75, 1.25))
+
+
+def published(
+    url: str,
+    request: Callable[[], str],
+    diagnose: Callable[[Exception], Failure],
+    own_version: Callable[[], str | None],
+) -> str:
+    """Makes the request that lets an object appear. A lost answer is not taken for a rival.
+
+    `own_version` is that of the stored object, if this very write made it.
+    """
+    failures: list[Failure] = []
+
+    def note(error: Exception) -> Failure:
+        failures.append(diagnose(error))
+        return failures[-1]
+
+    try:
+        return retried("write", url, request, note)
+    except (errors.AlreadyExistsError, errors.NotFoundError) as error:
+        if not any(each.transient and each is not THROTTLED for each in failures):
+            raise errors.AlreadyExistsError(str(error)) from None
+    if (version := own_version()) is None:
+        raise UnsureError(
+            f"cannot tell whether {url} was written, since an answer was lost while another "
+            "writer changed it: save again"
+        )
+    return version
 
 
 _JITTER = random.SystemRandom()  # leaves the program's seeded generator alone

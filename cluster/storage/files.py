@@ -5,19 +5,33 @@ import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 
-from cluster.core.errors import ResourceExhaustedError
+from cluster.core.errors import NotFoundError
 from cluster.core.memory import check_fits
 from cluster.storage.base import Files, Sink, Source, Storage
-from cluster.storage.buckets import ReplacedError
-from cluster.storage.object_store import ObjectSource, ObjectStore
+from cluster.storage.buckets import check_limit
+from cluster.storage.object_store import ObjectSource, ObjectStore, buckets_for
 from cluster.storage.posix import DiskSource, LocalDisk
 
 URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
-_REREADS = 10
 
 
 DISK = LocalDisk()
 _OBJECT_STORE = ObjectStore()
+
+
+class BytesSource:
+    """A file that has been read whole."""
+
+    version = None
+
+    def __init__(self, content: bytes) -> None:
+        self._content, self.size = memoryview(content), len(content)
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = self._content[offset : offset + len(buffer)]
+
+    def close(self) -> None:
+        return
 
 
 def is_url(path: str) -> bool:
@@ -48,20 +62,18 @@ def read_range(source: Source, offset: int, size: int) -> bytes:
 
 
 def read_file(path: str, limit: int) -> bytes:
-    for _ in range(_REREADS):
-        with suppress(ReplacedError):
-            return _read_whole(path, limit)
-    return _read_whole(path, limit)
-
-
-def _read_whole(path: str, limit: int) -> bytes:
-    with closing(storage_for(path).open(path)) as source:
-        if source.size > limit:
-            raise ResourceExhaustedError(
-                f"{path} has {source.size:,} bytes, and the limit for its kind is {limit:,}: "
-                "check that it is the right file"
-            )
+    if is_url(path):
+        return buckets_for(path).read(path, limit)
+    with closing(DISK.open(path)) as source:
+        check_limit(path, source.size, limit)
         return read_range(source, 0, source.size)
+
+
+def read_file_if_any(path: str, limit: int) -> bytes | None:
+    with suppress(NotFoundError):
+        if is_url(path) or DISK.is_file(path):
+            return read_file(path, limit)
+    return None
 
 
 def size_of_file(path: str) -> int:

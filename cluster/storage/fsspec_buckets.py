@@ -41,9 +41,13 @@ def _request(action: str, url: str, request: Callable[[], T], attempts: int | No
     return retried(action, url, request, _diagnose, attempts)
 
 
+def _stat_of(info: dict[str, Any]) -> Stat:
+    return Stat(info["size"] or 0, repr([info.get(key) for key in _VERSION_KEYS]))
+
+
 class FsspecBuckets:
     def __init__(self, root: str) -> None:
-        """`root` is a scheme and a bucket or host, such as gs://bucket."""
+        """`root` is a scheme and a bucket or host, such as az://container."""
         kind = fsspec.get_filesystem_class(root.partition("://")[0])
         options = {"use_listings_cache": False, **kind._get_kwargs_from_urls(root)}
         self._root = root
@@ -63,9 +67,7 @@ class FsspecBuckets:
         except errors.NotFoundError:
             self._check_bucket()
             return None
-        if info["type"] != "file":
-            return None
-        return Stat(info["size"] or 0, repr([info.get(key) for key in _VERSION_KEYS]))
+        return _stat_of(info) if info["type"] == "file" else None
 
     def _check_bucket(self) -> None:
         if self._root.startswith(("memory://", "http://", "https://")):  # these have no buckets
@@ -84,6 +86,12 @@ class FsspecBuckets:
         if self._version(url) != version:
             raise buckets.replaced(url)
         return bytes(content)
+
+    def read(self, url: str, limit: int) -> bytes:
+        if (stat := self.stat(url)) is None:
+            raise buckets.MISSING.kind(f"cannot read {url} (no such file): {buckets.MISSING.cure}")
+        buckets.check_limit(url, stat.size, limit)
+        return bytes(_request("read", url, lambda: self._once("cat_file", url)))
 
     def check(self, url: str, expected: str | None) -> None:
         """fsspec has no conditional replacement, so this look comes just before one."""
@@ -132,9 +140,17 @@ class FsspecBuckets:
         }
         return sorted(names)
 
+    def starting_with(self, start: str) -> dict[str, Stat]:
+        directory, _, wanted = start.rpartition("/")
+        urls = (f"{directory}/{name}" for name in self.names(directory) if name.startswith(wanted))
+        return {url: stat for url in urls if (stat := self.stat(url))}
+
     def delete(self, url: str) -> None:
         with suppress(errors.NotFoundError):
-            _request("remove", url, lambda: self._once("rm_file", url), attempts=3)
+            _request("remove", url, lambda: self._once("rm_file", url), buckets.CLEANUP_ATTEMPTS)
+
+    def drop_uploads(self, url: str) -> None:
+        """fsspec has no way to find them."""
 
 
 class _Stream:
@@ -150,8 +166,8 @@ class _Stream:
 
     def send(self, number: int, part: Part) -> None:
         def write() -> None:
-            for offset in range(0, part.size, 1 << 20):
-                self._file.write(part.read_at(offset, 1 << 20))
+            for chunk in part.chunks():
+                self._file.write(chunk)
 
         _request("write", self._url, write, attempts=1)
 

@@ -1,29 +1,25 @@
-"""Storage for URLs. Objects appear whole and never move; a directory is any start of a key.
-
-A file that has been created but not yet synced is a placeholder: a small object that no other is
-like. The upload replaces just that object, so a writer that has lost its file cannot touch the
-file of the next.
-"""
+"""Storage for URLs. Objects appear whole and never move; a directory is any start of a key."""
 
 import functools
 import os
 from contextlib import suppress
 
 from cluster.core import errors
-from cluster.storage.buckets import ABSENT, Buckets, Stat, UnsureError
+from cluster.storage.buckets import ABSENT, Buckets, Stat
 from cluster.storage.uploads import Upload
 
 RANGE_BYTES = 8 << 20  # the most that one request asks for
-_WINDOW_BYTES = 4 << 20  # the most that is read ahead, by each of at most 16 threads
-_CLAIM, _WRITING = b"podslice: claimed ", b"podslice: writing "
-_PLACEHOLDER_BYTES = len(_CLAIM) + 32
+WINDOW_BYTES = 4 << 20  # the most that is read ahead, by each of the readers
+READERS = 16  # threads that read one checkpoint
+_SMALL_BYTES = 256 << 10  # an object that costs less to read whole than to ask for twice
+_SETTINGS = ("AWS_", "GOOGLE_", "STORAGE_EMULATOR_")
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 
 
 def buckets_for(url: str) -> Buckets:
     scheme, _, rest = url.partition("://")
     # A client reads its settings once, so other settings, like another process, need another.
-    settings = tuple((name, os.environ[name]) for name in os.environ if name.startswith("AWS_"))
+    settings = tuple((name, os.environ[name]) for name in os.environ if name.startswith(_SETTINGS))
     return _connect(scheme, rest.partition("/")[0], os.getpid(), settings)
 
 
@@ -41,6 +37,10 @@ def _connect(scheme: str, bucket: str, *_: object) -> Buckets:
             from cluster.storage.s3 import S3
 
             return S3()
+        if _EXTRAS.get(scheme) == "gcs":
+            from cluster.storage.gcs import Gcs
+
+            return Gcs(root)
         from cluster.storage.fsspec_buckets import FsspecBuckets
 
         return FsspecBuckets(root)
@@ -52,9 +52,11 @@ def _connect(scheme: str, bucket: str, *_: object) -> Buckets:
 
 
 class ObjectSource:
-    def __init__(self, buckets: Buckets, url: str, stat: Stat) -> None:
-        self._buckets, self._url = buckets, url
-        self.size, self.version = stat
+    """One version of an object. Making it costs no request."""
+
+    def __init__(self, url: str, stat: Stat) -> None:
+        self._buckets, self._url = buckets_for(url), url
+        self.size, self.version = stat.size, stat
         self._expected = range(0)
         self._window = 0, b""
 
@@ -67,7 +69,8 @@ class ObjectSource:
             start, content = self._window
             if not start <= offset < start + len(content):
                 self._window = start, content = offset, b""  # frees the last before the next comes
-                self._window = start, content = offset, self._fetch(offset, end)
+                start = 0 if self.size <= _SMALL_BYTES and not self._expected else offset
+                self._window = start, content = start, self._fetch(start, end)
             found = memoryview(content)[offset - start : end - start]
             buffer[offset - end :][: len(found)] = found
             offset += len(found)
@@ -75,11 +78,13 @@ class ObjectSource:
 
     def _fetch(self, offset: int, end: int) -> bytes:
         stop = min(end, offset + RANGE_BYTES)
-        if offset in self._expected:
-            stop = max(stop, min(self._expected.stop, offset + _WINDOW_BYTES))
+        if self.size <= _SMALL_BYTES and not self._expected:
+            stop = self.size
+        elif offset in self._expected:
+            stop = max(stop, min(self._expected.stop, offset + WINDOW_BYTES))
         content = b""
         if end <= self.size:
-            content = self._buckets.get(self._url, offset, stop, self.version)
+            content = self._buckets.get(self._url, offset, stop, self.version.version)
         if len(content) != stop - offset:
             raise errors.DataLossError(
                 f"{self._url} is truncated: it ends before byte {end:,}. Use another copy"
@@ -94,29 +99,16 @@ class ObjectStore:
     takes_any_order = False
 
     def open(self, path: str) -> ObjectSource:
-        buckets = buckets_for(path)
-        if (stat := buckets.stat(path)) is None:
+        if (stat := buckets_for(path).stat(path)) is None:
             raise errors.NotFoundError(
                 f"cannot open {path} (no such object): "
                 "check the path, and that every file was copied"
             )
-        return ObjectSource(buckets, path, stat)
-
-    def claim(self, path: str) -> None:
-        """Takes a name for a later `create`, by any process, or raises AlreadyExistsError."""
-        buckets_for(path).put(path, _CLAIM + os.urandom(16).hex().encode(), ABSENT)
+        return ObjectSource(path, stat)
 
     def create(self, path: str) -> Upload:
-        buckets, placeholder = buckets_for(path), _WRITING + os.urandom(16).hex().encode()
-        try:
-            return Upload(buckets, path, buckets.put(path, placeholder, ABSENT))
-        except (errors.AlreadyExistsError, UnsureError):
-            stat = buckets.stat(path)
-            if not stat or stat.size != _PLACEHOLDER_BYTES:
-                raise
-            if buckets.get(path, 0, len(_CLAIM), stat.version) != _CLAIM:
-                raise
-        return Upload(buckets, path, buckets.put(path, placeholder, stat.version))
+        """It is the upload's `sync` that finds the name taken."""
+        return Upload(buckets_for(path), path, ABSENT)
 
     def replace(self, path: str) -> Upload:
         """Whatever is at `path` stays until the upload's `sync`."""

@@ -1,10 +1,12 @@
 """The parts of an upload. All those of a process share one budget of memory."""
 
+import bisect
 import io
 import mmap
 import os
 import tempfile
 import threading
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +15,8 @@ from cluster.core import errors
 PART_BYTES = 8 << 20  # S3 takes no part under 5 MiB but the last
 MAX_PARTS = 10_000
 BUDGET_BYTES = 32 << 20  # loading a client takes about 60 MiB of the 128 that a save may add
+_UNCOUNTED_BYTES = 128 << 10  # the small tensors between a part's large ones
+_CHUNK_BYTES = 256 << 10
 _PATIENCE_SECONDS = 60
 
 
@@ -49,32 +53,62 @@ _BUDGET = _Budget()
 
 
 class Part:
-    """Bytes that wait to be sent: in memory, or in a temporary file if the budget has no room."""
+    """Bytes that wait to be sent: views of the writer's memory where it lends them, else copies.
+
+    Copies go to memory from the budget, or to a temporary file if that has no room.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.capacity, self.size = capacity, 0
-        self._held = capacity if _BUDGET.take(capacity) else 0
+        self._starts: list[int] = []
+        self._runs: list[memoryview | int] = []  # a view, or the place of a copy in `_file`
+        self._file: Any = None
+        self._held = self._uncounted = self._filed = 0
         self._lock = threading.Lock()
-        try:
-            # A mapping goes back to the system when it is closed; the allocator's memory may not.
-            self._file: Any = mmap.mmap(-1, capacity) if self._held else tempfile.TemporaryFile()  # noqa: SIM115
-        except OSError as error:
-            _BUDGET.give_back(self._held)
-            raise _no_room(error) from None
 
-    def append(self, buffer: memoryview) -> None:
+    def append(self, buffer: memoryview, is_lent: bool = False) -> None:
+        run: memoryview | int = buffer
+        if not is_lent and self._uncounted + len(buffer) <= _UNCOUNTED_BYTES:
+            run = memoryview(bytes(buffer))
+            self._uncounted += len(buffer)
+        elif not is_lent:
+            run = self._set_aside(buffer)
+        if not (isinstance(run, int) and self._runs and isinstance(self._runs[-1], int)):
+            self._starts.append(self.size)
+            self._runs.append(run)
+        self.size += len(buffer)
+
+    def _set_aside(self, buffer: memoryview) -> int:
         try:
+            if self._file is None:
+                self._held = self.capacity if _BUDGET.take(self.capacity) else 0
+                # A closed mapping goes back to the system; the allocator's memory may not.
+                self._file = mmap.mmap(-1, self._held) if self._held else tempfile.TemporaryFile()  # noqa: SIM115
             self._file.write(buffer)
             if not self._held:
                 self._file.flush()
         except OSError as error:
             raise _no_room(error) from None
-        self.size += len(buffer)
+        self._filed += len(buffer)
+        return self._filed - len(buffer)
 
     def read_at(self, offset: int, size: int) -> bytes:
+        found, stop = [], min(offset + size, self.size)
         with self._lock:  # a request that was given up may still be reading
-            self._file.seek(offset)
-            return bytes(self._file.read(max(0, min(size, self.size - offset))))
+            at = bisect.bisect_right(self._starts, offset)
+            while offset < stop:
+                end = min(stop, self._starts[at]) if at < len(self._starts) else stop
+                run, skip = self._runs[at - 1], offset - self._starts[at - 1]
+                if isinstance(run, int):
+                    self._file.seek(run + skip)
+                    found.append(self._file.read(end - offset))
+                else:
+                    found.append(run[skip : skip + end - offset])
+                offset, at = end, at + 1
+            return b"".join(found)
+
+    def chunks(self) -> Iterator[bytes]:
+        return (self.read_at(at, _CHUNK_BYTES) for at in range(0, self.size, _CHUNK_BYTES))
 
     def reader(self) -> io.RawIOBase:
         """A stream of its own for each attempt, which a client may close."""
@@ -84,7 +118,9 @@ class Part:
         with self._lock, suppress(OSError):
             held, self._held = self._held, 0
             _BUDGET.give_back(held)
-            self._file.close()
+            self._runs = []
+            if self._file is not None:
+                self._file.close()
 
 
 def _no_room(error: OSError) -> errors.Error:

@@ -1,7 +1,7 @@
 """S3 and its look-alikes. s3fs brings the settings and the session; the requests are our own."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -12,16 +12,15 @@ from s3fs import S3FileSystem
 
 from cluster.core import errors
 from cluster.storage import buckets
-from cluster.storage.buckets import ABSENT, Failure, Stat, retried
+from cluster.storage.buckets import ABSENT, CLEANUP_ATTEMPTS, Failure, Stat, retried, split_url
 from cluster.storage.parts import Part
 
 _STAMP = "podslice-write"  # metadata that tells a write of ours from another's
-_CLEANUP_ATTEMPTS = 3
-_PAST_THE_END = Failure(errors.DataLossError, "it is truncated, so use another copy")
+_DIRECTORY_BUCKET = "--x-s3"  # how the names of those end
 _BY_CODE = {
     "NoSuchBucket": buckets.NO_BUCKET,
     "NoSuchUpload": Failure(errors.AlreadyExistsError, "the upload was aborted, so save again"),
-    "InvalidRange": _PAST_THE_END,
+    "InvalidRange": buckets.PAST_THE_END,
     "KeyTooLongError": Failure(errors.InvalidArgumentError, "use a shorter path"),
     **dict.fromkeys(["InvalidAccessKeyId", "ExpiredToken", "InvalidToken"], buckets.NO_RIGHT),
     **dict.fromkeys(["QuotaExceeded", "EntityTooLarge", "XMinioStorageFull"], buckets.NO_SPACE),
@@ -30,16 +29,6 @@ _BY_CODE = {
         buckets.UNREACHABLE,
     ),
     **dict.fromkeys(["ConditionalRequestConflict", "OperationAborted"], buckets.UNREACHABLE),
-}
-_BY_STATUS = {
-    401: buckets.NO_RIGHT,
-    403: buckets.NO_RIGHT,
-    404: buckets.MISSING,
-    412: buckets.CONFLICT,
-    416: _PAST_THE_END,
-    501: Failure(errors.UnimplementedError, "use a store that has conditional writes"),
-    507: buckets.NO_SPACE,
-    **dict.fromkeys([408, 429, 500, 502, 503, 504], buckets.UNREACHABLE),
 }
 _BY_CLASS: list[tuple[Any, Failure]] = [
     (exceptions.ParamValidationError, Failure(errors.InvalidArgumentError, "check the URL")),
@@ -60,14 +49,20 @@ def _diagnose(error: Exception) -> Failure:
     if isinstance(answer, exceptions.ClientError):
         code = answer.response.get("Error", {}).get("Code")
         status = answer.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-        return _BY_CODE.get(code) or _BY_STATUS.get(status, buckets.REFUSED)
+        return _BY_CODE.get(code) or buckets.BY_STATUS.get(status, buckets.REFUSED)
     known = (failure for kind, failure in _BY_CLASS if isinstance(error, kind))
     return next(known, buckets.UNREACHABLE)
 
 
 def _address(url: str) -> dict[str, str]:
-    bucket, _, key = url.partition("://")[2].partition("/")
+    bucket, key = split_url(url)
     return {"Bucket": bucket, "Key": key}
+
+
+def _listable(start: str) -> str:
+    """A directory bucket lists only whole folders."""
+    is_strict = split_url(start)[0].endswith(_DIRECTORY_BUCKET)
+    return start.rpartition("/")[0] + "/" if is_strict else start
 
 
 def _body(content: bytes | Part) -> Any:
@@ -77,7 +72,7 @@ def _body(content: bytes | Part) -> Any:
 class S3:
     def __init__(self) -> None:
         client = {
-            "max_pool_connections": 32,
+            "max_pool_connections": buckets.CONNECTIONS,
             "connect_timeout": 10,
             "read_timeout": 60,
             **config.conf.get("s3", {}).get("config_kwargs", {}),
@@ -87,13 +82,16 @@ class S3:
             config_kwargs=client, use_listings_cache=False, skip_instance_cache=True
         )
         self._fs.retries = 1
+        self._has_bucket = False
 
     async def _exchange(self, method: str, arguments: dict[str, Any]) -> Any:
+        limit = arguments.pop("limit", None)
         answer = await self._fs._call_s3(method, **self._fs.req_kw, **arguments)
         if method != "get_object":
             return answer
         try:
-            return answer["ETag"], await answer["Body"].read()
+            is_wanted = limit is None or answer["ContentLength"] <= limit
+            return answer, await answer["Body"].read() if is_wanted else b""
         finally:
             answer["Body"].close()
 
@@ -103,7 +101,7 @@ class S3:
 
     def call(self, action: str, url: str, method: str, **arguments: Any) -> Any:
         arguments |= _address(url)
-        attempts = _CLEANUP_ATTEMPTS if action == "remove" else None
+        attempts = CLEANUP_ATTEMPTS if action == "remove" else None
         return retried(action, url, lambda: self.once(method, **arguments), _diagnose, attempts)
 
     def _head(self, url: str) -> Any:
@@ -115,16 +113,22 @@ class S3:
     def stat(self, url: str) -> Stat | None:
         if _address(url)["Key"] and not url.endswith("/") and (head := self._head(url)):
             return Stat(head["ContentLength"], head["ETag"])
-        self._list(url, "list_objects_v2", MaxKeys=1)  # only a listing tells of a missing bucket
+        if not self._has_bucket:  # only a listing tells of a missing one
+            self.names(url, first_only=True)
         return None
 
     def get(self, url: str, start: int, stop: int, version: str) -> bytes:
         span = f"bytes={start}-{stop - 1}"
         with suppress(errors.AlreadyExistsError, errors.DataLossError):
-            tag, content = self.call("read", url, "get_object", Range=span, IfMatch=version)
-            if tag == version:
+            answer, content = self.call("read", url, "get_object", Range=span, IfMatch=version)
+            if answer["ETag"] == version:
                 return bytes(content)
         raise buckets.replaced(url)
+
+    def read(self, url: str, limit: int) -> bytes:
+        answer, content = self.call("read", url, "get_object", limit=limit)
+        buckets.check_limit(url, answer["ContentLength"], limit)
+        return bytes(content)
 
     def put(self, url: str, content: bytes | Part, expected: str | None) -> str:
         stamp = os.urandom(16).hex()
@@ -140,28 +144,15 @@ class S3:
     def publish(
         self, url: str, stamp: str, expected: str | None, request: Callable[..., Any]
     ) -> str:
-        """Makes the request that lets an object appear. A lost answer is not taken for a rival."""
-        where, attempts = _address(url), 0
+        where = _address(url)
         if expected is not None:
             where |= {"IfNoneMatch": "*"} if expected == ABSENT else {"IfMatch": expected}
 
-        def attempt() -> str:
-            nonlocal attempts
-            attempts += 1
-            return str(request(**where)["ETag"])
+        def own_version() -> str | None:
+            head = self._head(url)
+            return head["ETag"] if head and stamp in head.get("Metadata", {}).values() else None
 
-        try:
-            return retried("write", url, attempt, _diagnose)
-        except (errors.AlreadyExistsError, errors.NotFoundError) as error:
-            if attempts == 1:
-                raise errors.AlreadyExistsError(str(error)) from None
-        head = self._head(url)
-        if head and stamp in head.get("Metadata", {}).values():
-            return str(head["ETag"])
-        raise buckets.UnsureError(
-            f"cannot tell whether {url} was written, since an answer was lost while another "
-            "writer changed it: save again"
-        )
+        return buckets.published(url, lambda: request(**where)["ETag"], _diagnose, own_version)
 
     def start(self, url: str, expected: str | None) -> "_Multipart":
         return _Multipart(self, url, expected)
@@ -172,34 +163,52 @@ class S3:
         def diagnose(error: Exception) -> Failure:
             return buckets.NO_BUCKET if (found := _diagnose(error)) is buckets.MISSING else found
 
-        return retried(
+        page = retried(
             "list",
             url,
             lambda: self.once(method, Bucket=bucket, Prefix=prefix, **arguments),
             diagnose,
-            _CLEANUP_ATTEMPTS if method == "list_multipart_uploads" else None,
+            CLEANUP_ATTEMPTS if method == "list_multipart_uploads" else None,
         )
+        self._has_bucket = True
+        return page
+
+    def _pages(self, start: str, **options: Any) -> Iterator[Any]:
+        while True:
+            yield (page := self._list(start, "list_objects_v2", **options))
+            if not page.get("IsTruncated"):
+                return
+            options["ContinuationToken"] = page["NextContinuationToken"]
 
     def names(self, directory: str, first_only: bool = False) -> list[str]:
         folder = directory.removesuffix("/") + "/"
-        skip, names = len(_address(folder)["Key"]), set[str]()
-        options: dict[str, Any] = {"Delimiter": "/", "MaxKeys": 2 if first_only else 1000}
-        while True:
-            page = self._list(folder, "list_objects_v2", **options)
+        skip, names = len(split_url(folder)[1]), set[str]()
+        for page in self._pages(folder, Delimiter="/", MaxKeys=2 if first_only else 1000):
             keys = [entry["Key"] for entry in page.get("Contents", [])]
             keys += [entry["Prefix"] for entry in page.get("CommonPrefixes", [])]
             names |= {key[skip:].removesuffix("/") for key in keys} - {""}
-            if not page.get("IsTruncated") or (first_only and names):
-                return sorted(names)
-            options["ContinuationToken"] = page["NextContinuationToken"]
+            if first_only and names:
+                break
+        return sorted(names)
+
+    def starting_with(self, start: str) -> dict[str, Stat]:
+        wanted = split_url(start)[1]
+        return {
+            start + entry["Key"][len(wanted) :]: Stat(entry["Size"], entry["ETag"])
+            for page in self._pages(_listable(start))
+            for entry in page.get("Contents", [])
+            if entry["Key"].startswith(wanted)
+        }
 
     def delete(self, url: str) -> None:
-        with suppress(errors.FailedPreconditionError, errors.UnimplementedError):  # may be denied
-            for upload in self._list(url, "list_multipart_uploads").get("Uploads", []):
-                if upload["Key"] == _address(url)["Key"]:
-                    self.abort(url, upload["UploadId"])
         with suppress(errors.NotFoundError):
             self.call("remove", url, "delete_object")
+
+    def drop_uploads(self, url: str) -> None:
+        with suppress(errors.FailedPreconditionError, errors.UnimplementedError):  # may be denied
+            for upload in self._list(_listable(url), "list_multipart_uploads").get("Uploads", []):
+                if upload["Key"] == split_url(url)[1]:
+                    self.abort(url, upload["UploadId"])
 
     def abort(self, url: str, upload: str) -> None:
         with suppress(errors.NotFoundError, errors.AlreadyExistsError):

@@ -9,7 +9,7 @@ from cluster.core import errors
 from cluster.storage.buckets import Buckets, Transfer
 from cluster.storage.parts import MAX_PARTS, Part, part_size
 
-_THREADS = 4
+_THREADS = 16
 
 
 class Upload:
@@ -34,10 +34,11 @@ class Upload:
             raise errors.InternalError(f"{self._url} must be written in order, and before `sync`")
         for buffer in buffers:
             view = memoryview(buffer)
+            is_lent = self._total is not None and isinstance(buffer, memoryview) and view.readonly
             while len(view):
                 part = self._part_with_room()
                 room = part.capacity - part.size
-                part.append(view[:room])
+                part.append(view[:room], is_lent)
                 self._size += min(room, len(view))
                 view = view[room:]
 

@@ -16,7 +16,7 @@ from dataclasses import asdict, dataclass, field
 
 from cluster.checkpoint.formats.bundle.names import index_file
 from cluster.core.errors import NotFoundError
-from cluster.storage.files import read_file, read_range, replace_file, storage_for
+from cluster.storage.files import read_file_if_any, read_range, replace_file, storage_for
 
 log = logging.getLogger("podslice")
 MANIFEST_FILE = "podslice.json"
@@ -82,10 +82,10 @@ class Manifest:
 def read_manifest(directory: str) -> Manifest:
     """Returns an empty manifest if the file is missing or corrupt."""
     path = os.path.join(directory, MANIFEST_FILE)
-    if not storage_for(path).is_file(path):
+    if (content := read_file_if_any(path, _MAX_BYTES)) is None:
         return Manifest()
     try:
-        stored = json.loads(read_file(path, _MAX_BYTES))
+        stored = json.loads(content)
         entries, found = stored["checkpoints"].items(), stored.get("divergences")
         return Manifest(
             {name: Entry(**each) for name, each in entries if OWN_NAME.fullmatch(name)},

@@ -8,7 +8,7 @@ from google.protobuf import text_format
 
 from cluster.core.errors import DataLossError, InvalidArgumentError
 from cluster.core.protos.checkpoint_state_pb2 import CheckpointState
-from cluster.storage.files import read_file, replace_file, storage_for
+from cluster.storage.files import read_file_if_any, replace_file, storage_for
 from cluster.storage.paths import PathLike, as_destination, as_path
 
 STATE_FILE = "checkpoint"
@@ -47,10 +47,10 @@ def write_state(directory: PathLike, latest: str, all_prefixes: Sequence[str]) -
 def read_state(directory: PathLike) -> StateFile | None:
     """None only if there is no such file. One that is damaged or out of reach is an error."""
     path = os.path.join(as_path(directory), STATE_FILE)
-    if not storage_for(path).is_file(path):
+    if (content := read_file_if_any(path, _MAX_BYTES)) is None:
         return None
     try:
-        text = read_file(path, _MAX_BYTES).decode("utf-8-sig")
+        text = content.decode("utf-8-sig")
         state = text_format.Parse(text, CheckpointState(), allow_unknown_field=True)
         if not state.model_checkpoint_path or "\0" in state.model_checkpoint_path:
             raise ValueError("it names no model_checkpoint_path")

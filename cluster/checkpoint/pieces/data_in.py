@@ -2,15 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
+from itertools import chain
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from cluster.checkpoint.pieces.checksum import MASKED_CRC32C, Crc, combine
-from cluster.checkpoint.pieces.threads import CHUNK_BYTES, SPAN_BYTES, run_all
+from cluster.checkpoint.pieces.threads import CHUNK_BYTES, SPAN_BYTES, THREADS, run_all
 from cluster.checkpoint.pieces.tiling import split
 from cluster.core import boxes
 from cluster.core.boxes import Box
@@ -22,7 +23,9 @@ from cluster.core.errors import (
     ResourceExhaustedError,
 )
 from cluster.storage.base import Files, Source
-from cluster.storage.files import expect_reads, storage_for
+from cluster.storage.buckets import Stat
+from cluster.storage.files import expect_reads, is_url, storage_for
+from cluster.storage.object_store import READERS, WINDOW_BYTES, ObjectSource
 
 _SMALL_BYTES = 64 << 10  # up to here a copy costs less than a system call
 _E = TypeVar("_E", bound=Error)
@@ -36,7 +39,9 @@ class Extent(NamedTuple):
     size: int
     masked_crc: int | None
     swapped: bool = False  # stored in the byte order that is not this machine's
-    version: Hashable = None  # the file's, where no checksum would show that it was replaced
+    version: Hashable = (
+        None  # the file's, on a store, or where no checksum would show a replacement
+    )
     files: Files | None = None  # the way to the file, if its path does not say
     crc_kind: Crc = MASKED_CRC32C  # of `masked_crc`
 
@@ -113,17 +118,22 @@ def file_at_fault(error: Error) -> str | None:
     return getattr(error, "file", None)
 
 
+class _Task(NamedTuple):
+    """Work on the bytes from `start` to `stop` of the file of `extent`."""
+
+    extent: Extent
+    name: str  # of a tensor, for errors
+    start: int
+    stop: int
+    reads_all: bool
+    run: Callable[[Source], Any]
+
+
 def read_all(reads: Sequence[Read]) -> None:
     large = [read for read in reads if read[0].size > _SMALL_BYTES]
     spans = [list(_spans(*read)) for read in large]
-    tasks: list[Callable[[], Any]] = [
-        partial(_read_span, *read, box, offset)
-        for read, parts in zip(large, spans, strict=True)
-        for box, offset in parts
-    ]
     batches = _batches([read for read in reads if read[0].size <= _SMALL_BYTES])
-    tasks += [partial(_read_batch, batch) for batch in batches]
-    results = iter(run_all(tasks))
+    results = iter(_run([*chain.from_iterable(spans), *batches]))
     for read, parts in zip(large, spans, strict=True):
         kind = read[0].crc_kind
         crc = combine([next(results) for _ in parts], kind.polynomial)
@@ -131,21 +141,69 @@ def read_all(reads: Sequence[Read]) -> None:
             raise _damage(*read)
 
 
-def _spans(extent: Extent, wanted: Wanted) -> Iterator[tuple[Box, int]]:
+def _run(tasks: list[_Task]) -> list[Any]:
+    """On a store a request costs more than its bytes, so there neighbours share one."""
+    is_remote = any(is_url(task.extent.file) for task in tasks[:1])
+    groups = _neighbours(tasks) if is_remote else [[at] for at in range(len(tasks))]
+    results: list[Any] = [None] * len(tasks)
+
+    def run(group: list[int]) -> None:
+        first, last = tasks[group[0]], tasks[group[-1]]
+        with ExitStack() as stack:
+            with naming(first.name):
+                source = stack.enter_context(opened(first.extent))
+            if first.reads_all:
+                expect_reads(source, first.start, last.stop - first.start)
+            for at in group:
+                try:
+                    results[at] = tasks[at].run(source)
+                except Error as error:
+                    vars(error)["file"] = first.extent.file
+                    raise
+
+    run_all([partial(run, group) for group in groups], READERS if is_remote else THREADS)
+    return results
+
+
+def _neighbours(tasks: list[_Task]) -> list[list[int]]:
+    """The positions of the tasks, in groups that one request can serve."""
+    groups: list[list[int]] = []
+    for at in sorted(range(len(tasks)), key=lambda at: (tasks[at].extent.file, tasks[at].start)):
+        task = tasks[at]
+        first, last = (tasks[groups[-1][end]] if groups else None for end in (0, -1))
+        if not (
+            first
+            and last
+            and last.extent.file == task.extent.file
+            and last.reads_all & task.reads_all
+            and 0 <= task.start - last.stop <= _SMALL_BYTES
+            and task.stop - first.start <= WINDOW_BYTES
+        ):
+            groups.append([])
+        groups[-1].append(at)
+    return groups
+
+
+def _spans(extent: Extent, wanted: Wanted) -> Iterator[_Task]:
     itemsize, offset = wanted.dtype.itemsize, extent.offset
     for box in split(wanted.box, SPAN_BYTES // itemsize):
-        yield box, offset
-        offset += boxes.size_of(box) * itemsize
+        stop = offset + boxes.size_of(box) * itemsize
+        reads_all = extent.masked_crc is not None or all(
+            _landing_place(wanted, chunk)[2] for chunk in split(box, CHUNK_BYTES // itemsize)
+        )
+        work = partial(_read_span, extent, wanted, box, offset)
+        yield _Task(extent, wanted.name, offset, stop, reads_all, work)
+        offset = stop
 
 
-def _read_span(extent: Extent, wanted: Wanted, span: Box, start: int) -> tuple[int, int]:
+def _read_span(
+    extent: Extent, wanted: Wanted, span: Box, start: int, source: Source
+) -> tuple[int, int]:
     """Returns the span's CRC and length."""
     dtype = wanted.dtype
     staging = np.empty(CHUNK_BYTES // dtype.itemsize, dtype)  # takes no memory until touched
     crc, offset = 0, start
-    with naming(wanted.name), opened(extent) as source:
-        if extent.masked_crc is not None:  # then all of the span is read
-            expect_reads(source, start, boxes.size_of(span) * dtype.itemsize)
+    with naming(wanted.name):
         for box in split(span, len(staging)):
             count = boxes.size_of(box)
             owner, values, needed = _landing_place(wanted, box)
@@ -176,7 +234,7 @@ def _landing_place(wanted: Wanted, box: Box) -> tuple[Array | None, Array | None
     return None, None, needed
 
 
-def _batches(reads: Sequence[Read]) -> list[list[Read]]:
+def _batches(reads: Sequence[Read]) -> Iterator[_Task]:
     """Groups pieces that lie next to each other in one file."""
     by_file: dict[str, list[Read]] = defaultdict(list)
     for read in reads:
@@ -191,13 +249,16 @@ def _batches(reads: Sequence[Read]) -> list[list[Read]]:
                 start = offset
             batches[-1].append(read)
             end = offset + size
-    return batches
+    for batch in batches:
+        (first, wanted), (last, _) = batch[0], batch[-1]
+        stop = last.offset + last.size
+        yield _Task(first, wanted.name, first.offset, stop, True, partial(_read_batch, batch))
 
 
-def _read_batch(batch: list[Read]) -> None:
+def _read_batch(batch: list[Read], source: Source) -> None:
     (first, wanted), (last, _) = batch[0], batch[-1]
     staging = np.empty(last.offset + last.size - first.offset, np.uint8).data
-    with naming(wanted.name), opened(first) as source:
+    with naming(wanted.name):
         source.read_into(first.offset, staging)
     for extent, wanted in batch:
         start = extent.offset - first.offset
@@ -212,9 +273,14 @@ def _read_batch(batch: list[Read]) -> None:
 
 
 @contextmanager
-def open_file(path: str, files: Files | None = None) -> Iterator[Source]:
+def open_file(path: str, files: Files | None = None, version: Hashable = None) -> Iterator[Source]:
+    """With the `version` that an earlier opening found, a store is not asked again."""
     try:
-        with closing((files or storage_for(path)).open(path)) as source:
+        if files is None and isinstance(version, Stat):
+            source: Source = ObjectSource(path, version)
+        else:
+            source = (files or storage_for(path)).open(path)
+        with closing(source):
             yield source
     except Error as error:
         blame(error, path)
@@ -223,7 +289,7 @@ def open_file(path: str, files: Files | None = None) -> Iterator[Source]:
 
 @contextmanager
 def opened(extent: Extent) -> Iterator[Source]:
-    with open_file(extent.file, extent.files) as source:
+    with open_file(extent.file, extent.files, extent.version) as source:
         if extent.version not in (None, source.version):
             raise FailedPreconditionError(f"{extent.file} changed after it was opened: reopen it")
         yield source

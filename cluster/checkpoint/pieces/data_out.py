@@ -119,7 +119,9 @@ def _write_numbers(out: _Batcher, array: Array, seeks_nans: bool) -> tuple[int, 
         if not chunk.dtype.isnative:
             chunk = chunk.astype(chunk.dtype.newbyteorder("="))
         flat = chunk.ravel()  # a copy only if the chunk is strided
+        # `Sink.expect` lets a sink keep a read-only view, so only the array's own memory is one.
         buffer = flat.view(np.uint8).data
+        buffer = buffer.toreadonly() if np.may_share_memory(flat, array) else buffer
         crc = crc32c(buffer, crc)
         has_nans = has_nans or (seeks_nans and nans.has_nans(flat))
         out.add(buffer)

@@ -2,9 +2,12 @@
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
+
+from cluster.storage.buckets import CONNECTIONS
+from cluster.storage.files import is_url
 
 T = TypeVar("T")
 
@@ -45,3 +48,8 @@ def run_all(tasks: Sequence[Callable[[], T]], threads: int = THREADS) -> list[T]
         finally:
             failures.clear()  # or a cycle through the traceback would keep the tasks' arrays
     return results
+
+
+def in_one_round_trip(path: str, tasks: Iterable[Callable[[], Any]]) -> list[Any]:
+    """Small requests to the storage of `path`: all at once to a store, and in order to a disk."""
+    return run_all(list(tasks), CONNECTIONS) if is_url(path) else [task() for task in tasks]

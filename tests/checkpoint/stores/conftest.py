@@ -1,125 +1,58 @@
-"""An S3 server on loopback: SeaweedFS, or moto's where `weed` is not on the PATH."""
+"""Object stores on loopback. A test that takes `store` runs on S3 and on GCS."""
 
 import http.client
 import json
 import os
-import shutil
-import socket
-import subprocess
+import re
 import sys
 import threading
-import time
 import uuid
-from contextlib import ExitStack, closing, suppress
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from types import SimpleNamespace
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
-import botocore.config
-import botocore.exceptions
-import botocore.session
 import pytest
 
 from cluster.storage import buckets
 
-KEY, SECRET = "dummy-key", "dummy-secret"
+sys.path.append(str(Path(__file__).parents[3] / "scripts"))
+from stores import servers
 
-
-def free_ports(count):
-    with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
-        for each in sockets:
-            each.bind(("127.0.0.1", 0))
-        return [each.getsockname()[1] for each in sockets]
-
-
-def seaweed_command(folder, port, others):
-    user = {"name": "test", "credentials": [{"accessKey": KEY, "secretKey": SECRET}]}
-    user["actions"] = ["Admin", "Read", "Write", "List"]
-    (folder / "s3.json").write_text(json.dumps({"identities": [user]}))
-    names = ["s3.port.grpc"]
-    names += [
-        f"{role}.port{end}" for role in ("master", "volume", "filer") for end in ("", ".grpc")
-    ]
-    return [
-        *("weed", "server", "-s3", f"-dir={folder}", f"-s3.config={folder}/s3.json"),
-        *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.ip.bind=127.0.0.1"),
-        *("-master.telemetry=false", "-s3.port.iceberg=0", f"-s3.port={port}"),
-        *(
-            "-master.raftHashicorp",
-            "-master.electionTimeout=200ms",
-            "-master.heartbeatInterval=100ms",
-        ),
-        *("-master.volumeSizeLimitMB=2048", "-volume.max=32", "-volume.minFreeSpace=0"),
-        *(f"-{name}={number}" for name, number in zip(names, others, strict=True)),
-    ]
+GCS_PART = re.compile(r"\.podslice-part-[0-9a-f]+-([0-9]+)$")
 
 
 @pytest.fixture(scope="session")
 def s3_server(tmp_path_factory):
-    folder, (port, *others) = tmp_path_factory.mktemp("s3"), free_ports(8)
-    is_real = shutil.which("weed") is not None
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    env = {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
-        "AWS_ACCESS_KEY_ID": KEY,
-        "AWS_SECRET_ACCESS_KEY": SECRET,
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_CONFIG_FILE": os.devnull,
-        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-        "NO_PROXY": "127.0.0.1",
-    }
-    with open(folder / "log", "w") as log, pytest.MonkeyPatch.context() as patch:
-        use(patch, env)
-        server = subprocess.Popen(
-            seaweed_command(folder, port, others) if is_real else command,
-            stdout=log,
-            stderr=log,
-            cwd=folder,
-        )
-        client = botocore.session.Session().create_client(
-            "s3", config=botocore.config.Config(retries={"total_max_attempts": 1})
-        )
-    try:
-        deadline = time.monotonic() + 60
-        while True:
-            with suppress(botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
-                client.create_bucket(Bucket="tests")
-                break
-            assert server.poll() is None, (folder / "log").read_text()
-            assert time.monotonic() < deadline, (folder / "log").read_text()
-            time.sleep(0.1)
-        if is_real:
-            add_volume(master_port=others[1])
-        yield SimpleNamespace(env=env, port=port, client=client, is_real=is_real)
-    finally:
-        server.kill()
-        server.wait()
-        shutil.rmtree(folder, ignore_errors=True)
+    with servers.s3_server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
 
 
-def add_volume(master_port):
-    """Left to itself, a new SeaweedFS keeps the first write waiting for 10 s or more."""
-    with closing(http.client.HTTPConnection("127.0.0.1", master_port, timeout=1)) as master:
-        master.request("GET", "/vol/grow?collection=tests&count=1")
-        with suppress(TimeoutError):
-            master.getresponse()
-
-
-def use(monkeypatch, env):
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    for name, value in env.items():
-        monkeypatch.setenv(name, value)
+@pytest.fixture(scope="session")
+def gcs_server(tmp_path_factory):
+    with servers.gcs_server(tmp_path_factory.mktemp("gcs")) as server:
+        yield server
 
 
 class Folder:
     """A folder of one test's own, seen through a client that is not ours."""
 
-    def __init__(self, server):
-        self.env, self.is_real, self._client = server.env, server.is_real, server.client
+    def __init__(self, server, monkeypatch):
+        self.server, self.env, self.is_real = server, server.env(), server.is_atomic
         self._start = f"{uuid.uuid4().hex}/"
-        self.url = f"s3://tests/{self._start[:-1]}"
+        self.url = f"{server.scheme}://tests/{self._start[:-1]}"
+        for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_"))]:
+            monkeypatch.delenv(name)
+        for name, value in self.env.items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setattr(buckets, "FIRST_PAUSE_SECONDS", 0.001)
+
+
+class S3Folder(Folder):
+    def __init__(self, server, monkeypatch, client):
+        super().__init__(server, monkeypatch)
+        self._client = client
 
     def names(self):
         listed = self._client.list_objects_v2(Bucket="tests", Prefix=self._start)
@@ -136,12 +69,78 @@ class Folder:
     def put(self, key, content):
         self._client.put_object(Bucket="tests", Key=self._start + key, Body=content)
 
+    def delete(self, key):
+        self._client.delete_object(Bucket="tests", Key=self._start + key)
+
+
+class GcsFolder(Folder):
+    def names(self):
+        listed = json.loads(self._request("GET", f"/storage/v1/b/tests/o?prefix={self._start}"))
+        return sorted(each["name"].removeprefix(self._start) for each in listed.get("items", []))
+
+    def uploads(self):
+        return list(filter(GCS_PART.search, self.names()))
+
+    def get(self, key):
+        return self._request("GET", f"/storage/v1/b/tests/o/{self._quoted(key)}?alt=media")
+
+    def put(self, key, content):
+        path = f"/upload/storage/v1/b/tests/o?uploadType=media&name={self._quoted(key)}"
+        self._request("POST", path, content)
+
+    def delete(self, key):
+        self._request("DELETE", f"/storage/v1/b/tests/o/{self._quoted(key)}")
+
+    def new_bucket(self, start):
+        servers.create_gcs_bucket(self.server.port, name := f"{start}-{uuid.uuid4().hex}")
+        return f"gs://{name}"
+
+    def _quoted(self, key):
+        return quote(self._start + key, safe="")
+
+    def _request(self, *arguments):
+        return servers.gcs_request(self.server.port, *arguments)
+
+
+@pytest.fixture(scope="session")
+def s3_client(s3_server):
+    return servers.s3_client(s3_server.port)
+
 
 @pytest.fixture
-def s3(s3_server, monkeypatch):
-    use(monkeypatch, s3_server.env)
-    monkeypatch.setattr(buckets, "FIRST_PAUSE_SECONDS", 0.001)
-    return Folder(s3_server)
+def s3(s3_server, s3_client, monkeypatch):
+    return S3Folder(s3_server, monkeypatch, s3_client)
+
+
+@pytest.fixture
+def gcs(gcs_server, monkeypatch):
+    monkeypatch.setattr("cluster.storage.gcs.REWRITE_SECONDS", 0)  # only `paced` buckets mind
+    return GcsFolder(gcs_server, monkeypatch)
+
+
+@pytest.fixture(params=["s3", "gcs"])
+def store(request):
+    return request.getfixturevalue(request.param)
+
+
+def meaning(method, target):
+    """What a request to either store does, to which key or start of keys, and with which part."""
+    address = urlsplit(target)
+    query = dict(parse_qsl(address.query, keep_blank_values=True))
+    if "/storage/v1/" in address.path:
+        key = unquote(address.path.partition("/o/")[2].removesuffix("/compose"))
+        part = GCS_PART.search(key := key or query.get("name", ""))
+        key, part = (key[: part.start()], int(part[1])) if part else (key, None)
+        is_read, is_write = "alt" in query, method == "POST"
+    else:
+        key = unquote(address.path[1:].partition("/")[2])
+        part = int(query["partNumber"]) if "partNumber" in query else None
+        is_read = method == "GET" and key
+        is_write = method == "PUT" or (method == "POST" and "uploadId" in query)
+    if method == "GET" and not key and not address.path.endswith("/storageLayout"):
+        return "list", query.get("prefix", ""), None
+    actions = {"read": is_read, "write": is_write, "delete": method == "DELETE", "other": True}
+    return next(filter(actions.get, actions)), key, part
 
 
 class Forwarder(BaseHTTPRequestHandler):
@@ -153,16 +152,21 @@ class Forwarder(BaseHTTPRequestHandler):
         request = SimpleNamespace(
             method=self.command, path=self.path, headers=self.headers, size=len(self.body)
         )
+        request.action, request.key, request.part = meaning(self.command, self.path)
+        request.answer = None
         self.server.requests.append(request)
         fault = self.server.fault(request)
         if isinstance(fault, int):
             return self.answer(fault, [("Content-Length", "0")], b"")
+        if fault == "flip a bit":
+            self.body = self.body[:-100] + bytes([self.body[-100] ^ 1]) + self.body[-99:]
         headers = {name: value for name, value in self.headers.items() if name != "Expect"}
         upstream = http.client.HTTPConnection("127.0.0.1", self.server.upstream, timeout=60)
         upstream.request(self.command, self.path, self.body, headers)
         reply = upstream.getresponse()
         body = reply.read()
         upstream.close()
+        request.answer = reply.status
         kept = {name.lower(): value for name, value in reply.getheaders()}
         if kept.pop("transfer-encoding", None) and self.command != "HEAD":
             kept["content-length"] = str(len(body))
@@ -183,18 +187,25 @@ class Forwarder(BaseHTTPRequestHandler):
     do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = forward
 
 
+class Proxy(ThreadingHTTPServer):
+    request_queue_size = 256
+
+
 @pytest.fixture(scope="session")
-def forwarding_server(s3_server):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Forwarder) as server:
-        server.upstream = s3_server.port
+def forwarding_server():
+    with Proxy(("127.0.0.1", 0), Forwarder) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
 
 
 @pytest.fixture
-def proxy(s3, forwarding_server, monkeypatch):
-    """Stands before the server. It notes `requests`, and does to each what `fault` returns."""
+def proxy(request, forwarding_server, monkeypatch):
+    """Stands before the test's store. It notes `requests`, and does to each what `fault` gives."""
+    name = next((each for each in ("store", "gcs") if each in request.fixturenames), "s3")
+    server = request.getfixturevalue(name).server
+    forwarding_server.upstream = server.port
     forwarding_server.requests, forwarding_server.fault = [], lambda request: None
-    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{forwarding_server.server_port}")
+    for variable, value in server.env(forwarding_server.server_port).items():
+        monkeypatch.setenv(variable, value)
     return forwarding_server

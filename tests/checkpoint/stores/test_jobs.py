@@ -1,4 +1,4 @@
-"""Jobs, the command and TensorFlow, with checkpoints on S3."""
+"""Jobs, the command and TensorFlow, with checkpoints on an object store."""
 
 import os
 
@@ -35,35 +35,35 @@ def test_a_job_on_ray_needs_credentials_only_in_its_env(s3, podslice_job, monkey
         np.testing.assert_array_equal(reader.read("w"), WEIGHTS + 1)
 
 
-def test_a_directory_resumes_keeps_its_last_and_opens_in_tensorflow(s3, thread_job, tmp_path):
+def test_a_directory_resumes_keeps_its_last_and_opens_in_tensorflow(store, thread_job, tmp_path):
     import tensorflow as tf
 
-    keys = {"hosts": 2, "checkpoints": {"directory": s3.url, "keep": 2}}
+    keys = {"hosts": 2, "checkpoints": {"directory": store.url, "keep": 2}}
     with thread_job(**keys) as first:
         first.run(train, 2)
     with thread_job(**keys) as second:
         (done, weights), _ = second.run(train, 3)
     assert done == 2
     np.testing.assert_array_equal(weights, WEIGHTS + 3)
-    assert {key.split(".")[0] for key in s3.names()} == {
+    assert {key.split(".")[0] for key in store.names()} == {
         "checkpoint",
         "ckpt-2",
         "ckpt-3",
         "podslice",
     }
-    checkpoint.write(f"{s3.url}/twice", {"w": 1})
-    checkpoint.write(f"{s3.url}/twice", {"w": 2})
-    for key in s3.names():
-        (tmp_path / key).write_bytes(s3.get(key))
+    checkpoint.write(f"{store.url}/twice", {"w": 1})
+    checkpoint.write(f"{store.url}/twice", {"w": 2})
+    for key in store.names():
+        (tmp_path / key).write_bytes(store.get(key))
     latest = tf.train.latest_checkpoint(str(tmp_path))
     np.testing.assert_array_equal(tf.train.load_variable(latest, "w"), WEIGHTS + 3)
     assert tf.train.load_variable(str(tmp_path / "twice"), "w") == 2
 
 
-def test_the_command_takes_urls(s3, podslice):
-    source, target = f"{s3.url}/ckpt", f"{s3.url}/model.safetensors"
+def test_the_command_takes_urls(store, podslice):
+    source, target = f"{store.url}/ckpt", f"{store.url}/model.safetensors"
     checkpoint.write(source, {"w": WEIGHTS})
     for arguments in (["convert", source, target], ["diff", source, target]):
-        result = podslice("ckpt", *arguments, env=s3.env)
+        result = podslice("ckpt", *arguments, env=store.env)
         assert result.returncode == 0, result.stdout + result.stderr
-    assert s3.get("model.safetensors").endswith(WEIGHTS.tobytes())
+    assert store.get("model.safetensors").endswith(WEIGHTS.tobytes())

@@ -31,6 +31,9 @@ MEASURE = """
     strings = np.broadcast_to(np.array(bytes(1 << 16), object), (36 << 6,))
     large = [strided, strings] if sys.argv[2] == "disk" else [strided, *[strided[: 2 << 10]] * 5]
     before = mib("VmRSS")
+    if sys.argv[2] == "gcs":
+        from cluster.storage import gcs
+        gcs.REWRITE_SECONDS = 0
     save(large)
     rounds = []
     for _ in range(20):
@@ -40,10 +43,10 @@ MEASURE = """
 """
 
 
-@pytest.mark.parametrize("kind", ["disk", "s3"])
+@pytest.mark.parametrize("kind", ["disk", "s3", "gcs"])
 def test_a_save_adds_little_memory_and_none_over_twenty_rounds(kind, request, run_python, tmp_path):
-    s3 = request.getfixturevalue("s3") if kind == "s3" else None
-    folder, env = (s3.url, s3.env) if s3 else (tmp_path, None)
+    store = None if kind == "disk" else request.getfixturevalue(kind)
+    folder, env = (store.url, store.env) if store else (tmp_path, None)
     added = json.loads(run_python(MEASURE, f"{folder}/ckpt", kind, env=env).stdout)
     print(added)
     assert added["peak"] <= 128

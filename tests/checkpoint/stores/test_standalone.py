@@ -10,8 +10,8 @@ def state_of(step):
     return {"w": np.full(5, step, np.float32), "cursor": Json([step])}
 
 
-def test_steps_the_best_and_a_takeover(s3):
-    url, keys = f"{s3.url}/run è+%20", {"keep": 1, "keep_best": {"metric": "loss"}}
+def test_steps_the_best_and_a_takeover(store):
+    url, keys = f"{store.url}/run è+%20", {"keep": 1, "keep_best": {"metric": "loss"}}
     first = Checkpointer(url, **keys)
     assert first.restore(state_of(0))[0] == 0
     first.save(1, state_of(1), metrics={"loss": 0.5})
@@ -21,13 +21,13 @@ def test_steps_the_best_and_a_takeover(s3):
             second.save(step, state_of(step), metrics={"loss": loss})
     assert list(first.watch(timeout=0)) == [2, 4]
     np.testing.assert_equal(first.restore(state_of(0), step="best"), (2, state_of(2)))
-    assert [name for name in s3.names() if "lease" in name or "ckpt-3" in name] == []
+    assert [name for name in store.names() if "lease" in name or "ckpt-3" in name] == []
 
 
-def test_an_export_replaces_the_last(s3):
+def test_an_export_replaces_the_last(store):
     for value, size, files in ((1, 20, 3), (2, 20, 3), (3, 100, 1)):
         state = {"a": np.full(5, value, np.float32), "b": np.full(5, -value, np.float32)}
-        checkpoint.export(s3.url, state, max_shard_size=size)
-        assert len(s3.names()) == files
-        np.testing.assert_equal(checkpoint.restore(s3.url, state), state)
-    assert s3.names() == ["model.safetensors"]
+        checkpoint.export(store.url, state, max_shard_size=size)
+        assert len(store.names()) == files
+        np.testing.assert_equal(checkpoint.restore(store.url, state), state)
+    assert store.names() == ["model.safetensors"]

@@ -2,7 +2,8 @@
 
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -20,15 +21,17 @@ from cluster.checkpoint.pieces.data_in import (
     open_file,
     opened,
 )
+from cluster.checkpoint.pieces.threads import in_one_round_trip
 from cluster.checkpoint.pieces.tiling import Tiling, describe, uncut
 from cluster.checkpoint.reader import Needs, Reader, StoredTensor, TensorInfo
 from cluster.core import boxes
 from cluster.core.dtypes import STRING, Array, Opaque, Shape, from_code
-from cluster.core.errors import UnimplementedError
+from cluster.core.errors import DataLossError, Error, NotFoundError, UnimplementedError
 from cluster.core.protos.tensor_bundle_pb2 import BundleEntryProto, BundleHeaderProto
 from cluster.core.protos.versions_pb2 import VersionDef
-from cluster.storage.base import Files
-from cluster.storage.files import read_range, storage_for
+from cluster.storage.base import Files, Source
+from cluster.storage.buckets import CONNECTIONS
+from cluster.storage.files import is_url, read_range, storage_for
 
 NATIVE_BIG_ENDIAN = sys.byteorder == "big"
 _VERSION = 1
@@ -60,6 +63,14 @@ def decode_header(encoded: bytes | None, path: str) -> BundleHeaderProto:
     return header
 
 
+def shard_count_in(path: str, source: Source | None = None) -> int | None:
+    """That of the index file at `path`. None if it is damaged or has gone."""
+    try:
+        return decode_header(table.Table(path, source=source).get(b""), path).num_shards
+    except (NotFoundError, DataLossError, UnimplementedError):
+        return None
+
+
 class Index:
     """A bundle's index. Every block is checked at once; an entry is parsed when asked for.
 
@@ -78,7 +89,7 @@ class Index:
         self.big_endian = header.endianness == BundleHeaderProto.BIG
         self._excerpted: dict[str, tuple[bytes, bytes, Listing | None]] = {}
         self._shortened: dict[tuple[Listing, tuple[int, ...]], bytes] = {}
-        self._files: dict[int, tuple[str, int]] = {}
+        self._files: dict[int, tuple[str, int, Hashable]] = {}
         self._listings: dict[bytes, Listing] = {}
 
     def listing(self, key: bytes) -> Listing:
@@ -136,14 +147,25 @@ class Index:
         if not 0 <= shard < self.shard_count or offset < 0 or size < 0:
             raise damaged(self.path, f"an entry claims {size} bytes at {offset} of shard {shard}")
         if shard not in self._files:
-            path = data_file(self.prefix, shard, self.shard_count)
-            with open_file(path, self._way) as source:
-                self._files[shard] = path, source.size
-        path, file_size = self._files[shard]
+            self._look_around(shard)
+        path, file_size, version = self._files[shard]
         swapped = self.big_endian != NATIVE_BIG_ENDIAN
-        extent = Extent(path, offset, size, entry.crc32c, swapped, None, self._way)
+        extent = Extent(path, offset, size, entry.crc32c, swapped, version, self._way)
         check_within(extent, file_size)
         return extent
+
+    def _look_around(self, shard: int) -> None:
+        """On a store, a look at the shard's neighbours costs no more time, and may save much."""
+
+        def look(at: int) -> None:
+            path = data_file(self.prefix, at, self.shard_count)
+            with suppress(*() if at == shard else (Error,)), open_file(path, self._way) as source:
+                self._files[at] = path, source.size, source.version if is_url(path) else None
+
+        first = shard - shard % CONNECTIONS
+        near = range(first, min(first + CONNECTIONS, self.shard_count)) if is_url(self.path) else ()
+        shards = {shard, *near} - self._files.keys()
+        in_one_round_trip(self.path, [partial(look, at) for at in shards])
 
 
 class BundleReader(Reader):

@@ -16,7 +16,7 @@ import itertools
 import math
 import struct
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Self
 
 import numpy as np
@@ -27,10 +27,11 @@ from cluster.checkpoint.pieces.data_in import open_file, too_large
 from cluster.core.dtypes import Array
 from cluster.core.errors import DataLossError
 from cluster.storage.base import Files, Source
-from cluster.storage.files import read_range
+from cluster.storage.files import expect_reads, is_url, read_range
 
 MAX_SNAPPY_RATIO = 32  # Snappy's longest copy makes 64 bytes from 3
 MAX_INDEX_BLOCK_BYTES = 256 << 20  # real ones have well under 1 MiB
+MAX_TABLE_BYTES = 4 << 30  # of an index that is read whole; 500,000 pieces take 23 MB
 MAX_VALUES_BLOCK_BYTES = (2 << 30) + (1 << 20)  # in a V1 file, one proto of at most 2 GiB
 
 _MAGIC = bytes.fromhex("57fb808b247547db")
@@ -140,8 +141,11 @@ def _decode_handle(data: bytes, position: int = 0) -> tuple[Handle, int]:
 class Table:
     """A table in a file. Blocks are read and checked when they are needed."""
 
-    def __init__(self, path: str, max_block_bytes: int = MAX_INDEX_BLOCK_BYTES) -> None:
-        self.path, self._max_block_bytes = path, max_block_bytes
+    def __init__(
+        self, path: str, max_block_bytes: int = MAX_INDEX_BLOCK_BYTES, source: Source | None = None
+    ) -> None:
+        """With a `source`, the file is not opened."""
+        self.path, self._max_block_bytes, self._source = path, max_block_bytes, source
         self._files: Files | None = None
         self._recent: tuple[Handle, dict[bytes, bytes]] | None = None
         with self._opened() as source:
@@ -186,7 +190,8 @@ class Table:
 
     @contextmanager
     def _opened(self) -> Iterator[Source]:
-        with open_file(self.path, self._files) as source, _checked(self.path):
+        file = nullcontext(self._source) if self._source else open_file(self.path, self._files)
+        with file as source, _checked(self.path):
             yield source
 
     def _read_block(self, source: Source, handle: Handle, limit: int) -> dict[bytes, bytes]:
@@ -209,6 +214,8 @@ class LoadedTable(Table):
 
     def _read_index(self, source: Source) -> None:
         super()._read_index(source)
+        if is_url(self.path):
+            expect_reads(source, 0, self.size)
         self.entries: dict[bytes, bytes] = {}
         for handle in self._handles:
             block = self._read_block(source, handle, self._max_block_bytes)

@@ -13,7 +13,7 @@ from cluster.checkpoint.formats.bundle.entries import form_of, head, place
 from cluster.checkpoint.formats.bundle.reader import NATIVE_BIG_ENDIAN, encode_index
 from cluster.checkpoint.pieces.checksum import combine
 from cluster.checkpoint.pieces.data_out import DataFile
-from cluster.checkpoint.pieces.threads import THREADS, run_all
+from cluster.checkpoint.pieces.threads import THREADS, in_one_round_trip, run_all
 from cluster.core.boxes import Box
 from cluster.core.dtypes import STRING, Array, DType, Shape, as_array, as_dtype, to_code
 from cluster.core.errors import InvalidArgumentError
@@ -21,7 +21,7 @@ from cluster.storage.base import Files, Sink
 from cluster.storage.files import storage_for, write_new_file
 
 _MAX_OPEN_FILES = 64
-_MAX_UPLOADS = 4
+_MAX_UPLOADS = 8
 _DISK_BATCH_BYTES = 5 << 19  # with one chunk more, it still fits a direct write's staging buffer
 _DISK_THREADS = min(THREADS, 8)  # each holds a batch and a staging buffer
 
@@ -30,7 +30,6 @@ class Destination(NamedTuple):
     """The two new files of one part."""
 
     data: str
-    # Ends in ".index".
     index: str  # type: ignore[assignment]
 
 
@@ -204,13 +203,14 @@ class Part:
             self.names += names
 
     def finish(self, files: Files, sink: Sink, index: str) -> None:
-        """The index comes last, so that it vouches for the data."""
+        """On a disk the index comes last, so that it vouches for the data. An object is whole."""
         entries = dict(self._lists)
         for key, start, written in zip(self._keys, self._heads, self.data.written(), strict=True):
             entries[key] = start + place(*written)
         content = encode_index(entries, 1, NATIVE_BIG_ENDIAN)
-        sink.sync()
-        write_new_file(index, content, files)
+        in_one_round_trip(
+            index, (sink.sync, functools.partial(write_new_file, index, content, files))
+        )
 
 
 @functools.cache

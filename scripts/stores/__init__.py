@@ -1,0 +1,1 @@
+"""Object stores on loopback, for the tests and the benchmarks."""
