@@ -102,7 +102,10 @@ def has_checkpoints(directory: str) -> bool:
     names = storage.names_in(directory) if storage.is_directory(directory) else []
     if any(name.endswith(".index") and _numbered(name.removesuffix(".index")) for name in names):
         return True
-    return bool(orbax.find_run(directory, names).finished)
+    try:
+        return bool(orbax.find_run(directory, names).finished)
+    except FailedPreconditionError:  # which `history` raises, and which is no reason not to save
+        return True
 
 
 def history(directory: str) -> History:

@@ -441,6 +441,17 @@ def test_steps_under_two_prefixes_have_no_latest(copy_of):
     for use in (resume, checkpoint.open):
         with pytest.raises(errors.FailedPreconditionError, match="'100', 'best_10'"):
             use(run)
+    with Checkpointer(run) as checkpoints:
+        checkpoints.save(101, at(101))
+    assert resume(run) == 101
+
+
+def test_a_lost_state_file_does_not_hide_podslices_steps(copy_of, caplog):
+    with Checkpointer(run := copy_of("steps")) as checkpoints:
+        checkpoints.save(101, at(101))
+    (run / "checkpoint").unlink()
+    assert (resume(run), checkpoint.open(run).read("step")) == (101, 100)
+    assert "no state file names 'ckpt-101.index'" in caplog.text
 
 
 def test_other_numbered_entries_are_no_steps(copy_of):

@@ -17,6 +17,7 @@ from cluster.checkpoint.formats.orbax.stores import Store
 from cluster.checkpoint.pieces.data_in import Coded
 from cluster.checkpoint.pieces.tiling import fits, uncut
 from cluster.checkpoint.reader import Needs, Reader, StoredTensor, TensorInfo
+from cluster.core import wording
 from cluster.core.boxes import Box
 from cluster.core.dtypes import STRING, Array
 from cluster.core.errors import Error
@@ -134,6 +135,12 @@ def find(directory: str, names: list[str]) -> OrbaxReader | None:
         for warning in run.passed_over():
             log.warning("%s", warning)
         step = run.finished[max(run.finished)]
+        if bundles := [name for name in names if name.endswith(".index")]:
+            log.warning(
+                "opening Orbax's %s, since no state file names %s: open a bundle by its name",
+                step,
+                wording.some(bundles),
+            )
         return OrbaxReader(step, storage_for(step).names_in(step))
     if run.unfinished:
         raise runs.unfinished(run.unfinished[max(run.unfinished)])
