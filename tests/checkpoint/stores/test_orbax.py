@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cluster import checkpoint
+from cluster import checkpoint, errors
 
 PROGRAMS = Path(__file__).parents[1] / "from_orbax/programs.py"
 NAMES = ["v1_path", "files-zarr2-zstd", "large", "many_leaves", "many_files", "steps"]
@@ -57,6 +57,13 @@ def test_a_job_resumes_a_run_and_leaves_its_objects(written, s3, thread_job):
     assert [job.run(program)[1] for _ in range(3)] == [(100, 100), (101, 101), (102, 102)]
     assert checkpoint.Checkpointer(url).steps() == [9, 10, 100, 103]
     assert {name: s3.get(name) for name in before} == before
+
+
+def test_a_later_save_at_the_same_url_is_not_mixed_in(written, s3):
+    reader = checkpoint.open(upload(s3, written / "files-zarr2-zstd"))
+    s3.put(f"{ODD}/_METADATA", (written / "many_files/_METADATA").read_bytes())
+    with pytest.raises(errors.FailedPreconditionError, match="changed after it was opened"):
+        reader.read("params/w")
 
 
 def test_a_database_of_many_leaves_takes_few_requests(written, s3, proxy):

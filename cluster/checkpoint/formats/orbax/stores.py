@@ -13,7 +13,7 @@ from cluster.checkpoint.formats.orbax.ocdbt import MANIFEST, read_index
 from cluster.checkpoint.formats.orbax.runs import REQUESTS
 from cluster.checkpoint.pieces.data_in import Extent, check_within, damaged, open_file, opened
 from cluster.checkpoint.pieces.threads import SPAN_BYTES, run_all
-from cluster.core.errors import NotFoundError
+from cluster.core.errors import FailedPreconditionError, NotFoundError
 from cluster.core.memory import check_fits
 from cluster.storage.base import Files, Source
 from cluster.storage.files import is_url
@@ -71,7 +71,7 @@ class Folder:
     """A key is a file's path. A save over the item reuses them, and replaces its `witness` too."""
 
     def __init__(self, folder: str, witness: str, version: Hashable) -> None:
-        self.folder, self._witness = folder, Extent(witness, 0, 0, None, version=version)
+        self.folder, self._witness, self._version = folder, witness, version
 
     def only(self, keys: Iterable[str]) -> Self:
         return self
@@ -85,8 +85,12 @@ class Folder:
     def read(self, keys: Sequence[str], files: Files | None, limit: int) -> dict[str, memoryview]:
         """The values that are there."""
         values = run_all([partial(self._read, key, files, limit) for key in keys], REQUESTS)
-        with opened(self._witness._replace(files=files)):
-            return {key: each for key, each in zip(keys, values, strict=True) if each is not None}
+        with open_file(self._witness, files) as source:
+            if source.version != self._version:
+                raise FailedPreconditionError(
+                    f"{self.folder} changed after it was opened: reopen it"
+                )
+        return {key: each for key, each in zip(keys, values, strict=True) if each is not None}
 
     def _read(self, key: str, files: Files | None, limit: int) -> memoryview | None:
         try:
