@@ -5,6 +5,7 @@ import sys
 import threading
 from importlib.util import find_spec
 from pathlib import Path
+from urllib.parse import unquote
 
 import numpy as np
 import pytest
@@ -38,15 +39,15 @@ def everything(path):
 
 
 @pytest.mark.parametrize("name", NAMES[:3])
-def test_a_restore_from_a_store_gives_what_was_saved(written, s3, assert_same, name):
+def test_a_restore_from_a_store_gives_what_was_saved(written, store, assert_same, name):
     saved = everything(written / "podslice" / name)
-    for each, restored in checkpoint.restore(upload(s3, written / name), saved).items():
+    for each, restored in checkpoint.restore(upload(store, written / name), saved).items():
         assert_same(restored, saved[each])
 
 
-def test_a_job_resumes_a_run_and_leaves_its_objects(written, s3, thread_job):
-    url = upload(s3, written / "steps")
-    before = {name: s3.get(name) for name in s3.names()}
+def test_a_job_resumes_a_run_and_leaves_its_objects(written, store, thread_job):
+    url = upload(store, written / "steps")
+    before = {name: store.get(name) for name in store.names()}
 
     def program(worker):
         step, state = worker.checkpoints.restore({"w": None, "step": 0})
@@ -56,30 +57,45 @@ def test_a_job_resumes_a_run_and_leaves_its_objects(written, s3, thread_job):
     job = thread_job(hosts=2, checkpoints={"directory": url, "keep": 1})
     assert [job.run(program)[1] for _ in range(3)] == [(100, 100), (101, 101), (102, 102)]
     assert checkpoint.Checkpointer(url).steps() == [9, 10, 100, 103]
-    assert {name: s3.get(name) for name in before} == before
+    assert {name: store.get(name) for name in before} == before
 
 
-def test_a_later_save_at_the_same_url_is_not_mixed_in(written, s3):
-    reader = checkpoint.open(upload(s3, written / "files-zarr2-zstd"))
-    s3.put(f"{ODD}/_METADATA", (written / "many_files/_METADATA").read_bytes())
+def test_on_gcs_a_step_is_finished_only_with_its_commit_file(written, gcs, caplog):
+    url = upload(gcs, written / "steps", without=["100/commit_success.txt"])
+    assert checkpoint.Checkpointer(url).restore({"w": None, "step": 0})[0] == 10
+    assert checkpoint.open(url).read("step") == 10
+    assert f"passing over {url}/100" in caplog.text
+    for path in ("100", "100/default"):
+        with pytest.raises(errors.FailedPreconditionError, match="add an empty commit_success"):
+            checkpoint.open(f"{url}/{path}")
+    gcs.put(f"{ODD}/100/commit_success.txt", b"")
+    assert checkpoint.open(url).read("step") == 100
+
+
+def test_a_later_save_at_the_same_url_is_not_mixed_in(written, store):
+    reader = checkpoint.open(upload(store, written / "files-zarr2-zstd"))
+    store.put(f"{ODD}/_METADATA", (written / "many_files/_METADATA").read_bytes())
     with pytest.raises(errors.FailedPreconditionError, match="changed after it was opened"):
         reader.read("params/w")
 
 
-def test_a_database_of_many_leaves_takes_few_requests(written, s3, proxy):
-    saved, url = everything(written / "podslice/many_leaves"), upload(s3, written / "many_leaves")
+def test_a_database_of_many_leaves_takes_few_requests(written, store, proxy):
+    saved, url = (
+        everything(written / "podslice/many_leaves"),
+        upload(store, written / "many_leaves"),
+    )
     np.testing.assert_equal(checkpoint.restore(url, saved), saved)
-    data_files = {each.path for each in proxy.requests if "/d/" in each.path}
+    data_files = list((written / "many_leaves").glob("**/d/*"))
     assert len(proxy.requests) <= 25 + 2 * len(data_files) < len(saved)
 
 
 @pytest.mark.parametrize("file", ["/.zarray", "/0.0"])
-def test_a_file_for_each_leaf_is_not_asked_for_in_turn(written, s3, proxy, file):
-    saved, url = everything(written / "podslice/many_files"), upload(s3, written / "many_files")
+def test_a_file_for_each_leaf_is_not_asked_for_in_turn(written, store, proxy, file):
+    saved, url = everything(written / "podslice/many_files"), upload(store, written / "many_files")
     together, asked = threading.Barrier(8), []
 
     def hold_the_first(request):
-        if request.path.endswith(file) and len(asked) < together.parties:
+        if unquote(request.path).partition("?")[0].endswith(file) and len(asked) < together.parties:
             asked.append(request)
             together.wait(20)
 
