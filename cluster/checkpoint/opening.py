@@ -10,6 +10,7 @@ from cluster.checkpoint.formats.bundle.names import index_file, prefix_of
 from cluster.checkpoint.formats.foreign import describe_foreign, is_torch_file
 from cluster.checkpoint.formats.registry import DIRECTORY_FORMATS, FORMATS
 from cluster.checkpoint.formats.safetensors.reader import INDEX_SUFFIX, SUFFIX, SafetensorsReader
+from cluster.checkpoint.formats.torch.finding import refuse_misnamed
 from cluster.checkpoint.reader import Reader
 from cluster.core.errors import (
     DataLossError,
@@ -55,6 +56,7 @@ def _open_files(path: str) -> Reader | None:
                 return reader
         except DataLossError:
             if name == "V1":
+                refuse_misnamed(path)
                 _refuse_foreign(path)
             raise
         if prefix_of(path):  # a bundle's file, whose index is missing

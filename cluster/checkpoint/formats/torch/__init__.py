@@ -1,0 +1,1 @@
+"""PyTorch's checkpoints, read without PyTorch."""
