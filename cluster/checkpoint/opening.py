@@ -7,7 +7,7 @@ from contextlib import closing
 
 from cluster.checkpoint.directory.state_file import STATE_FILE, StateFile, read_state
 from cluster.checkpoint.formats.bundle.names import index_file, prefix_of
-from cluster.checkpoint.formats.foreign import describe_foreign, is_torch_file
+from cluster.checkpoint.formats.foreign import find_foreign, is_torch_file
 from cluster.checkpoint.formats.registry import DIRECTORY_FORMATS, FORMATS
 from cluster.checkpoint.formats.safetensors.reader import INDEX_SUFFIX, SUFFIX, SafetensorsReader
 from cluster.checkpoint.formats.torch.finding import refuse_misnamed
@@ -18,7 +18,6 @@ from cluster.core.errors import (
     InvalidArgumentError,
     NotFoundError,
     UnavailableError,
-    UnimplementedError,
 )
 from cluster.storage.buckets import ReplacedError
 from cluster.storage.files import URL, storage_for
@@ -33,8 +32,9 @@ _SAFETENSORS_SHARD = re.compile(r"-\d+-of-0*(?:[2-9]|[1-9]\d+)\.safetensors$")
 def open(path: PathLike) -> Reader:
     """Opens a checkpoint for reading.
 
-    `path` is a bundle's prefix, index or data file; a V1 file or wildcard; a safetensors file or
-    index; or a directory that holds a `checkpoint` state file, a SavedModel or safetensors.
+    `path` is a bundle's prefix, index or data file; a V1 file or wildcard; a safetensors or
+    torch.save file, or an index of those; or a directory that holds a `checkpoint` state file, a
+    SavedModel, such files, or a checkpoint of Orbax's or PyTorch's.
     """
     path = as_path(path)
     storage = storage_for(path)
@@ -57,7 +57,7 @@ def _open_files(path: str) -> Reader | None:
         except DataLossError:
             if name == "V1":
                 refuse_misnamed(path)
-                _refuse_foreign(path)
+                _point_to_foreign(path)
             raise
         if prefix_of(path):  # a bundle's file, whose index is missing
             break
@@ -83,14 +83,11 @@ def _file_is_newer(path: str) -> bool:
     raise FailedPreconditionError(f"{path} is both a file and a bundle's prefix. {cure}")
 
 
-def _refuse_foreign(path: str) -> None:
-    if found := describe_foreign(path):
-        tool = "Orbax" if "Orbax" in found else "PyTorch"
+def _point_to_foreign(path: str) -> None:
+    """For a path that opens nothing, but is in or around another tool's checkpoint."""
+    if (found := find_foreign(path)) and found.path != path:
         verb = "holds" if storage_for(path).is_directory(path) else "is"
-        raise UnimplementedError(
-            f"{path} {verb} {found}, which podslice cannot read: load it with {tool}, and save "
-            "its arrays with checkpoint.write or as safetensors"
-        ) from None
+        raise InvalidArgumentError(f"{path} {verb} {found.kind}: open {found.path}") from None
 
 
 def _open_directory(directory: str) -> Reader:
@@ -107,17 +104,16 @@ def _open_directory(directory: str) -> Reader:
     try:
         state = read_state(directory)
     except DataLossError:
-        if not is_native:  # Orbax's older items have a binary file of that name
-            if reader := _claim(directory, names):
-                return reader
-            _refuse_foreign(directory)
+        # Orbax's older items have a binary file of that name.
+        if not is_native and (reader := _claim(directory, names)):
+            return reader
         raise
     if state:
         return _open_latest(directory, state)
     if not has_safetensors and (reader := _claim(directory, names)):
         return reader
     if not is_native:
-        _refuse_foreign(directory)
+        _point_to_foreign(directory)
     return SafetensorsReader(os.path.join(directory, _choose_safetensors(directory, names)))
 
 
@@ -168,8 +164,8 @@ def _choose_safetensors(directory: str, names: list[str]) -> str:
     found = found or [name for name in visible if name.endswith(SUFFIX)]
     if not found:
         raise NotFoundError(
-            f"{directory} has no `{STATE_FILE}` file, SavedModel or safetensors. "
-            + _suggestion(directory)
+            f"{directory} has no `{STATE_FILE}` file, SavedModel or safetensors, and nothing of "
+            "Orbax's or PyTorch's. " + _suggestion(directory)
         )
     if any(map(_SAFETENSORS_SHARD.search, found)):
         raise NotFoundError(

@@ -295,7 +295,7 @@ def test_what_is_not_on_the_list_is_named_and_left_unread(tmp_path, kind):
     assert checkpoint.restore(path, {"w": np.zeros(3, "f")})["w"].tolist() == [0, 1, 2]
     verdict = verify(reader)
     assert ({fault.tensor for fault in verdict.unchecked}, verdict.damaged) == (set(words), [])
-    with pytest.raises(errors.UnimplementedError, match=r"linear\.Linear.*state dict"):
+    with pytest.raises(errors.UnimplementedError, match=r"linear\.Linear.*state_dict"):
         checkpoint.open(save(odd["linear.Linear"], path, kind))
     assert not (tmp_path / "ran").exists()
 
@@ -379,11 +379,13 @@ def test_a_directory_opens_its_weights(tmp_path, files, chosen):
         ({"pytorch_model.bin": b"version https://"}, errors.DataLossError, "git lfs pull"),
         ({"model.pt": pickle.dumps({})}, errors.DataLossError, "does not start as torch.save's"),
         ({"__0_0.distcp": b""}, errors.NotFoundError, "the save did not finish"),
+        ({"step-7/.metadata": b""}, errors.InvalidArgumentError, r"holds .*: open .*/step-7$"),
         ({"__0.metadata": b""}, errors.UnimplementedError, "use_collectives"),
     ],
 )
 def test_a_directory_that_does_not_open_says_why(tmp_path, files, error, words):
     for name, content in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(content)
     with pytest.raises(error, match=words):
         checkpoint.open(tmp_path)

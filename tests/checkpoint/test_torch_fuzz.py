@@ -205,7 +205,6 @@ def test_a_short_pickle_cannot_ask_for_much(tmp_path, monkeypatch, codes):
         (archives, "MAX_PICKLE_BYTES", "pickle .* limit of 30 bytes"),
         (archives, "MAX_OPCODES", "pickle .* limit of 30 opcodes"),
         (archives, "MAX_DIRECTORY_BYTES", "zip directory .* limit of 30 bytes"),
-        (trees, "MAX_ITEMS", "over 30 items"),
     ],
 )
 def test_each_limit_is_stated(tmp_path, monkeypatch, module, limit, words):
@@ -213,6 +212,16 @@ def test_each_limit_is_stated(tmp_path, monkeypatch, module, limit, words):
     (tmp_path / "m.pt").write_bytes(zipped({"a/data.pkl": pickle.dumps(list(range(50)))}))
     with pytest.raises(errors.ResourceExhaustedError, match=words):
         checkpoint.open(tmp_path / "m.pt")
+
+
+def test_past_the_limit_of_items_the_longest_lists_are_left_unread(tmp_path, monkeypatch):
+    monkeypatch.setattr(trees, "MAX_ITEMS", 30)
+    state = {"endless": [0] * 30, "long": [0] * 20, "rest": [0] * 10}
+    (tmp_path / "m.pt").write_bytes(zipped({"a/data.pkl": pickle.dumps(state)}))
+    reader = checkpoint.open(tmp_path / "m.pt")
+    assert reader.keys() == ["endless", "long", *(f"rest/{n}" for n in range(10))]
+    with pytest.raises(errors.UnimplementedError, match="limit of 30 items"):
+        reader.read("long")
 
 
 @pytest.mark.parametrize("protocol", range(1, 6))

@@ -45,7 +45,7 @@ from cluster.storage.files import read_file
 METADATA = ".metadata"
 DATA_SUFFIX = ".distcp"
 MAX_METADATA_BYTES = 512 << 20
-MAX_METADATA_OPCODES = 100_000_000  # a chunk takes about 70
+MAX_METADATA_OPCODES = 100_000_000  # a tensor of one chunk takes about 110
 _END_BYTES = 2 << 10  # at each end of a chunk's zip, which hold all but its values
 _ITEM_BYTES = 64 << 10
 _MAX_FIELDS = 100
@@ -103,9 +103,9 @@ def read_metadata(path: str) -> Contents:
         if isinstance(found, Error):  # without it, the checkpoint's names are not known
             raise found
         saved[item] = found
-    tree = trees.branch((n, saved[x].tree if isinstance(x, _Item) else x) for n, x in leaves)
-    if tree is None:
-        raise trees.too_many(path)
+    children = ((name, saved[x].tree if isinstance(x, _Item) else x) for name, x in leaves)
+    if isinstance(tree := trees.branch(children, path), Error):
+        raise tree
     entries = {name: entry_of(leaf) for name, leaf in trees.named(tree, path).items()}
     has_checksums = all(each.has_checksums for each in saved.values())
     return Contents(entries, [path, *sorted(metadata.versions)], has_checksums)

@@ -11,7 +11,7 @@ from cluster.checkpoint.reader import Reader
 from cluster.core.errors import InvalidArgumentError, NotFoundError, UnimplementedError
 from cluster.storage.files import storage_for
 
-_SUFFIXES = (".pt", ".pth", ".bin")
+_SUFFIXES = (".pt", ".pth", ".pt.tar", ".pth.tar", ".bin")
 _WEIGHTS = re.compile(r"\.pth?$|model.*\.bin$")  # unlike training_args.bin
 _SHARD = re.compile(r"-\d+-of-0*(?:[2-9]|[1-9]\d+)\.bin$")
 _RANK_METADATA = re.compile(r"__\d+\.metadata")

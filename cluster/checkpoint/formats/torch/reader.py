@@ -108,7 +108,7 @@ class TorchReader(Reader):
             case None:
                 return None
             case Error() as error:
-                raise error.with_traceback(None)
+                raise copy.copy(error)  # the one that is kept must hold no frames
             case Pieces(info, tiling, pieces):
                 parts = list(zip(pieces, tiling.pieces, tiling.pieces, strict=True))
                 if self._cuts_views and any(map(self._is_view, pieces)) and not tiling.overlap:
@@ -128,9 +128,12 @@ class TorchReader(Reader):
         if new := [piece for piece in touched if piece not in self._located]:
             later = self._pieces_after(windows[-1][0])
             new += itertools.islice(later, max(0, ahead - len(new)))
-            unknown = (piece for piece in new if piece not in self._located)
-            self._located |= parse_all(unknown, lambda piece, file: piece.locate(file), self._way)
+            self._parse(new)
         return any(map(self._is_view, touched))
+
+    def _parse(self, pieces: list[Piece]) -> None:
+        unknown = (piece for piece in pieces if piece not in self._located)
+        self._located |= parse_all(unknown, lambda piece, file: piece.locate(file), self._way)
 
     def _touched(self, name: str, box: Box) -> list[tuple[Piece, Box]]:
         info, entry = self.info(name), self._contents.entries[name]
@@ -163,13 +166,13 @@ class TorchReader(Reader):
 
     def _get(self, piece: Piece) -> Located:
         if isinstance(located := self._located[piece], Error):
-            raise located.with_traceback(None)
+            raise copy.copy(located)
         return Located(located.storage._replace(files=self._way), located.view)
 
     def _location(self, piece: Piece, box: Box, part: Box) -> Location:
         """That of `part`, which is all of the piece's `box` unless the piece is a view."""
         if piece not in self._located:
-            self._located |= parse_all([piece], lambda each, file: each.locate(file), self._way)
+            self._parse([piece])
         located = self._get(piece)
         return located.as_extent() or Coded(None, partial(self._load, located, box, part))
 

@@ -20,7 +20,9 @@ def read_file(path: str) -> Contents | None:
         return None
     tree = saved.tree
     if isinstance(tree, UnimplementedError):
-        raise UnimplementedError(f"cannot read what was passed to torch.save: {tree}")
+        raise UnimplementedError(
+            f"cannot read the object that was saved: {tree}. For a module, save its state_dict()"
+        )
     if isinstance(tree, Error):
         raise tree
     if isinstance(tree, trees.Branch):

@@ -22,7 +22,6 @@ from cluster.core import dtypes, nests
 from cluster.core.dtypes import Array, Shape
 from cluster.core.errors import (
     Error,
-    ResourceExhaustedError,
     UnimplementedError,
 )
 
@@ -59,7 +58,7 @@ _DTYPES = {
 }
 _NUMPY_CODE = re.compile("b1|[iu][1248]|f[248]|c8|c16")
 _PLAIN_TENSORS = ("torch.Tensor", "torch.nn.parameter.Parameter", "torch.nn.parameter.Buffer")
-_CURE = "save a state dict of dense tensors, numbers and strings with PyTorch"
+_CURE = "save it again as dicts and lists of dense tensors, numbers and strings"
 
 
 class Branch(NamedTuple):
@@ -127,23 +126,36 @@ def unread(file: str, what: str, cure: str = _CURE) -> Error:
     return blame(UnimplementedError(message), file)
 
 
-def branch(children: Iterable[tuple[str, Any]]) -> Branch | None:
-    """None if it is past the limits."""
+def branch(children: Iterable[tuple[str, Any]], file: str) -> Branch | Error:
+    """A node with these children. Past the limits, the largest of them are left unread."""
     kept = [(key, child) for key, child in children if child is not None]
-    items, nbytes = 1, 0
-    for key, child in kept:
-        count, size = (child.items, child.nbytes) if isinstance(child, Branch) else (1, 0)
-        if isinstance(child, np.ndarray):
-            size = len(child.item()) if child.dtype == dtypes.STRING else child.nbytes
-        items, nbytes = items + count, nbytes + size + count * (len(key) + 1)
-    return Branch(kept, items, nbytes) if items <= MAX_ITEMS and nbytes <= MAX_NEST_BYTES else None
+    loads = [_load(key, child) for key, child in kept]
+    items, nbytes = 1 + sum(count for count, _ in loads), sum(size for _, size in loads)
+    if items > MAX_ITEMS or nbytes > MAX_NEST_BYTES:
+        too_large = _too_large(file)
+        shares = [max(count / MAX_ITEMS, size / MAX_NEST_BYTES) for count, size in loads]
+        for at in sorted(range(len(kept)), key=lambda at: -shares[at]):
+            kept[at] = kept[at][0], too_large
+            count, size = _load(*kept[at])
+            items, nbytes = items + count - loads[at][0], nbytes + size - loads[at][1]
+            if items <= MAX_ITEMS and nbytes <= MAX_NEST_BYTES:
+                break
+        else:
+            return too_large
+    return Branch(kept, items, nbytes)
 
 
-def too_many(file: str) -> Error:
-    return ResourceExhaustedError(
-        f"{file} holds over {MAX_ITEMS:,} items, or over {MAX_NEST_BYTES:,} bytes of names and "
-        "pickled values, which is the limit: save long lists as tensors"
-    )
+def _load(key: str, child: Any) -> tuple[int, int]:
+    """The items and bytes that it adds to its parent."""
+    count, size = (child.items, child.nbytes) if isinstance(child, Branch) else (1, 0)
+    if isinstance(child, np.ndarray):
+        size = len(child.item()) if child.dtype == dtypes.STRING else child.nbytes
+    return count, size + count * (len(key) + 1)
+
+
+def _too_large(file: str) -> Error:
+    what = f"a nest past the limit of {MAX_ITEMS:,} items or {MAX_NEST_BYTES:,} bytes in all"
+    return unread(file, what, "save long lists as tensors")
 
 
 def named(root: Branch, file: str) -> dict[str, Any]:
@@ -165,16 +177,14 @@ def named(root: Branch, file: str) -> dict[str, Any]:
 
 def tree_of(root: Any, pickle_bytes: int, file: str, records: Mapping[str, Record | Error]) -> Tree:
     """`records` are the file's storages, by key."""
-    return _Converter(root, pickle_bytes, file, records).tree(root)
+    return _Converter(pickle_bytes, file, records).tree(root)
 
 
 class _Converter:
-    def __init__(
-        self, root: Any, pickle_bytes: int, file: str, records: Mapping[str, Record | Error]
-    ) -> None:
-        self._root, self._file, self._records = root, file, records
+    def __init__(self, pickle_bytes: int, file: str, records: Mapping[str, Record | Error]) -> None:
+        self._file, self._records = file, records
         self._work = _WORK_PER_BYTE * pickle_bytes
-        self._trees: dict[int, Tree] = {}  # by the id of a part of `root`
+        self._trees: dict[int, Tree] = {}  # by the id of a node, which the root keeps alive
         self._open: set[int] = set()
 
     def tree(self, node: Any) -> Tree:
@@ -200,7 +210,7 @@ class _Converter:
             case None:
                 return None
             case list() | tuple():
-                return self._branch(node, len(node), enumerate(node))
+                return self._branch(len(node), enumerate(node))
             case Object(kind) if kind in _BUILDERS:
                 return _BUILDERS[kind](self, node)
             case Object() | Global() | Persistent():
@@ -216,12 +226,11 @@ class _Converter:
         if self._work < 0:
             raise damaged(self._file, "its pickle unpacks the same values again and again")
 
-    def _branch(self, node: Any, count: int, pairs: Iterable[tuple[Any, Any]]) -> Tree:
+    def _branch(self, count: int, pairs: Iterable[tuple[Any, Any]]) -> Tree:
         self._spend(count)
-        made = branch(self._child(*pair) for pair in pairs) if count < MAX_ITEMS else None
-        if made is None and node is self._root:
-            raise too_many(self._file)
-        return made or unread(self._file, "a nest that is too large", "save it as a tensor")
+        if count >= MAX_ITEMS:
+            return _too_large(self._file)
+        return branch((self._child(*pair) for pair in pairs), self._file)
 
     def _child(self, key: Any, value: Any) -> tuple[str, Tree]:
         parts = key if type(key) is tuple and len(key) <= _MAX_KEY_PARTS else (key,)
@@ -244,11 +253,11 @@ class _Converter:
         if len(items) % 2:
             raise ValueError("its pickle has a key with no value")
         rest = iter(items)
-        return self._branch(node, len(items) // 2, zip(rest, rest, strict=True))
+        return self._branch(len(items) // 2, zip(rest, rest, strict=True))
 
     def size(self, node: Object) -> Tree:
         found = sizes(node)
-        return self._branch(node, len(found), enumerate(found))
+        return self._branch(len(found), enumerate(found))
 
     def deque(self, node: Object) -> Tree:
         items = [self.tree(item) for item in node.items]
