@@ -13,7 +13,7 @@ TENSORS = 600
 
 @pytest.mark.filterwarnings("ignore:.*single process")
 @pytest.mark.parametrize("kind", ["zip", "legacy", "distributed"])
-def test_many_small_tensors_share_their_requests(s3, proxy, tmp_path, kind):
+def test_many_small_tensors_share_their_requests(store, proxy, tmp_path, kind):
     state = {f"w{n}": torch.full((4, 8), float(n)) for n in range(TENSORS)}
     state |= {"turned": torch.arange(6.0).reshape(2, 3).T, "steps": list(range(3))}
     if kind == "distributed":
@@ -22,15 +22,15 @@ def test_many_small_tensors_share_their_requests(s3, proxy, tmp_path, kind):
         zipped = kind == "zip"
         torch.save(state, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
     for file in tmp_path.iterdir():
-        s3.put(file.name, file.read_bytes())
+        store.put(file.name, file.read_bytes())
 
     def requests_of(call):
         proxy.requests.clear()
         return call(), len(proxy.requests)
 
-    restored, restoring = requests_of(lambda: checkpoint.restore(s3.url, state))
+    restored, restoring = requests_of(lambda: checkpoint.restore(store.url, state))
     torch.testing.assert_close(restored, state, rtol=0, atol=0)
-    verdict, verifying = requests_of(lambda: verify(checkpoint.open(s3.url)))
+    verdict, verifying = requests_of(lambda: verify(checkpoint.open(store.url)))
     assert (verdict.tensors, verdict.damaged) == (TENSORS + 4, [])
-    np.testing.assert_array_equal(checkpoint.open(s3.url).read("turned", 2), [2, 5])
-    assert max(restoring, verifying) < 40
+    np.testing.assert_array_equal(checkpoint.open(store.url).read("turned", 2), [2, 5])
+    assert max(restoring, verifying) < 25
