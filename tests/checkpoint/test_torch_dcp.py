@@ -15,6 +15,9 @@ from cluster.checkpoint.formats.torch import reader as torch_reader
 from cluster.checkpoint.formats.torch import views
 from cluster.checkpoint.tools.comparing import compare
 from cluster.checkpoint.tools.verifying import verify
+from cluster.runtime import probes
+from cluster.runtime.file_server import FileServer
+from cluster.runtime.in_process import ThreadGang
 
 torch = pytest.importorskip("torch")
 dcp = pytest.importorskip("torch.distributed.checkpoint")
@@ -84,13 +87,19 @@ def restore_on_hosts(worker, path):
     return worker.restore(path, like | {"notes": {"name": ""}, "plain": [None] * 4})
 
 
+@pytest.mark.parametrize("is_shared", [True, False], ids=["shared-disk", "file-server"])
 @pytest.mark.parametrize("source", ["dcp", "whole.pt"])
-def test_a_jobs_hosts_share_the_reading(saved, thread_job, source):
+def test_a_jobs_hosts_share_the_reading(saved, thread_job, monkeypatch, source, is_shared):
+    server, served = FileServer(), []
+    monkeypatch.setattr(server, "read", lambda *a: served.append(a) or FileServer.read(server, *a))
+    monkeypatch.setattr(ThreadGang, "file_server", server)
+    monkeypatch.setattr(probes, "is_seen", lambda probe: is_shared)
     with thread_job(hosts=4) as job:
         for state in job.run(restore_on_hosts, str(saved / source)):
             plain = [GRID[1:3], GRID.T, 2, np.zeros((0, 2))]
             expected = {"turned": GRID.T, "columns": GRID, "notes": {"name": "éé"}, "plain": plain}
             np.testing.assert_equal(state, expected)
+    assert bool(served) != is_shared
 
 
 def test_verify_finds_a_flipped_bit_in_one_chunk(copy):
