@@ -12,9 +12,11 @@ from functools import partial
 from typing import Any, Literal, Self
 
 from cluster.checkpoint.calls import collectives, preparing, start_save
+from cluster.checkpoint.directory.preflight import Stage
 from cluster.checkpoint.directory.retention import Retention
 from cluster.checkpoint.directory.run_directory import DirectorySpec
 from cluster.checkpoint.directory.steps import name_of
+from cluster.checkpoint.distributed.readiness import check_storage
 from cluster.checkpoint.distributed.renaming import Rename
 from cluster.checkpoint.distributed.restoring import Missing, Options
 from cluster.checkpoint.distributed.save_group import Standalone, as_save_group
@@ -107,7 +109,7 @@ class Checkpointer:
 
         That is `(0, like)` if nothing was ever saved here. To resume, `like` must take all that
         was saved; with a `step` or any other option it may take a part. The other options are
-        those of `checkpoint.restore`.
+        those of `checkpoint.restore`. A resume also checks that saves will be possible.
         """
         with preparing(self._ranks):
             if not (step is None or (isinstance(step, str) and step == "best")):
@@ -116,7 +118,11 @@ class Checkpointer:
             options = Options(rename, cast, missing, is_exact=is_plain)
             self._ranks.saver.wait()
         with collectives(self._ranks) as group:
-            return Resume(self._ranks, group, self._spec, like, options).run(step)
+            restored = Resume(self._ranks, group, self._spec, like, options).run(step)
+            if step is None:
+                stage = Stage.RESUMED if is_plain else Stage.READ_PART
+                check_storage(self._ranks, group, self._spec, stage)
+            return restored
 
     def steps(self) -> list[int]:
         """The steps that are there, rising, once this process's own save has ended."""
@@ -141,6 +147,11 @@ class Checkpointer:
                 self._ranks.release(self._spec)
                 raise
             self._ranks.release(self._spec)
+
+    def _check_at_start(self) -> None:
+        """A job calls this before its first program."""
+        with collectives(self._ranks) as group:
+            check_storage(self._ranks, group, self._spec, Stage.START)
 
     def _watch(self, timeout: float | None) -> Iterator[int]:
         given: set[int] = set()

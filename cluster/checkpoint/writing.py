@@ -18,7 +18,7 @@ from cluster.core import boxes
 from cluster.core.dtypes import Array, DType, Shape, as_array, as_dtype
 from cluster.core.errors import DataLossError, InvalidArgumentError
 from cluster.storage.files import locked, storage_for
-from cluster.storage.paths import PathLike, as_destination
+from cluster.storage.paths import PathLike, as_destination, files_to_write
 
 
 def write(prefix: PathLike, tensors: Mapping[str, Any]) -> None:
@@ -71,7 +71,7 @@ def _write_bundle(prefix: str, tensors: Mapping[str, Any]) -> None:
     pieces = [writer.Piece(name, a.shape, boxes.whole(a.shape), a) for name, a in arrays.items()]
     part = writer.Part(pieces)  # first, so that a refusal makes no directory
     with begin(prefix, ["part"]) as transaction:
-        writer.write_checked([(transaction.destinations[0], part)])
+        writer.write_checked([(transaction.destinations[0], part)], files_to_write(prefix))
         transaction.commit()
 
 

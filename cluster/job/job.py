@@ -51,6 +51,7 @@ class Job:
 
     def __init__(self, gang: Gang, paths: Paths) -> None:
         self._gang, self._home, self._closed = gang, paths.home, False
+        self._is_storage_checked = False
         self._topologies: dict[int, Topology] = {}
 
     @property
@@ -86,13 +87,13 @@ class Job:
         """Call `function(worker, ...)` on every host, and return the results by host."""
         if not callable(function):
             raise InvalidArgumentError(f"job.run takes a function of a worker, not {function!r}")
-        return self._open().run_users(partial(work.call, function, args, kwargs))
+        return self._run_users(work.call, function, args, kwargs)
 
     def run_program(self) -> list[Any]:
         """Run the launch file's `program` with its `args`."""
         if self.config.program is None:
             raise InvalidArgumentError("the job has no program: add `program: train.py:main`")
-        return self._open().run_users(work.program)
+        return self._run_users(work.program)
 
     def put(self, name: str, array: Any, sharding: Sequence[str | None] = ()) -> None:
         """Make or replace a named variable. Each host is sent only its own blocks."""
@@ -135,6 +136,13 @@ class Job:
         was_closed, self._closed = self._closed, True
         if not was_closed:
             self._gang.close()
+
+    def _run_users(self, task: Callable[..., Any], *arguments: Any) -> list[Any]:
+        if not self._is_storage_checked and self.config.checkpoints is not None:
+            task, arguments = work.checked_first, (task, *arguments)
+        results = self._open().run_users(partial(task, *arguments))
+        self._is_storage_checked = True
+        return results
 
     def _paths(self) -> Paths:
         return Paths(os.getcwd(), self._home, self.config.name, self.config.is_named)

@@ -12,6 +12,7 @@ from typing import Any, Protocol, TypeVar
 from cluster.core.errors import UnavailableError
 from cluster.storage.base import Sink
 from cluster.storage.files import read_range, storage_for
+from cluster.storage.paths import files_to_write
 
 T = TypeVar("T")
 
@@ -56,9 +57,10 @@ class FileServer:
     def run(self, function: Callable[..., T], *arguments: Any) -> T:
         return function(*arguments)
 
-    def expect(self, paths: Sequence[str]) -> None:
-        """These files may be written, until they are dismissed."""
+    def expect(self, paths: Sequence[str]) -> bool:
+        """These files may be written, until they are dismissed. True if that is in any order."""
         self._incoming.update({path: _Incoming() for path in paths})
+        return files_to_write(paths[0]).takes_any_order
 
     def dismiss(self, paths: Sequence[str]) -> None:
         for path in paths:

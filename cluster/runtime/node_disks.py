@@ -22,6 +22,7 @@ from cluster.runtime.file_server import FileServerLink
 from cluster.runtime.remote_disk import MOST_WRITING_HOSTS, RemoteDisk
 from cluster.storage.base import Files
 from cluster.storage.files import DISK, is_url
+from cluster.storage.paths import files_to_write
 
 log = logging.getLogger("podslice")
 T = TypeVar("T")
@@ -97,7 +98,7 @@ class NodeDisks(Disks):
         if group.rank in streaming and paths:
             outcome = group.attempt(lambda: self._stream(paths, work))
         else:
-            outcome = group.attempt(lambda: work(None))
+            outcome = group.attempt(lambda: work(files_to_write(route.folder)))
         for _ in range(turn, (len(streaming) - 1) // MOST_WRITING_HOSTS):
             group.barrier(_TURN)
         return outcome
@@ -160,9 +161,10 @@ class NodeDisks(Disks):
         return group.on_first(_PROBE, judge)
 
     def _stream(self, paths: Sequence[str], work: Callable[[Files | None], T]) -> T:
-        self._server.call("expect", paths)
+        takes_any_order = self._server.call("expect", paths)
         try:
-            return work(RemoteDisk(self._server, min(self._hosts, MOST_WRITING_HOSTS)))
+            hosts = min(self._hosts, MOST_WRITING_HOSTS)
+            return work(RemoteDisk(self._server, hosts, takes_any_order=takes_any_order))
         finally:
             with suppress(Error):  # a dead server has nothing open
                 self._server.call("dismiss", paths)

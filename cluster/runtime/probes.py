@@ -12,7 +12,7 @@ from contextlib import closing, suppress
 
 from cluster.checkpoint.formats.bundle.names import prefix_of
 from cluster.core.errors import Error
-from cluster.storage.files import read_range, storage_for
+from cluster.storage.files import DISK, read_range, storage_for
 
 _NAME = re.compile(r"\.podslice-probe-[0-9a-f]{32}")
 _SAMPLE_BYTES = 64 << 10
@@ -57,7 +57,7 @@ def unanswered(probe: str | None, hosts: int) -> list[int]:
 
 def _touch(path: str) -> bool:
     try:
-        storage_for(path).create(path).close()
+        DISK.create_empty(path)
     except Error:
         return False
     return True

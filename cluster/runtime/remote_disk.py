@@ -82,9 +82,14 @@ class RemoteDisk:
     Even on a shared disk, a node's cache may still hide a file or show the one before.
     """
 
-    takes_any_order = True
-
-    def __init__(self, server: FileServerLink, hosts: int, is_shared: bool = False) -> None:
+    def __init__(
+        self,
+        server: FileServerLink,
+        hosts: int,
+        is_shared: bool = False,
+        takes_any_order: bool = True,
+    ) -> None:
+        self.takes_any_order = takes_any_order
         self._server, self._flow, self._is_shared = server, _Flow(hosts), is_shared
         self._described: dict[str, tuple[int, Hashable]] = {}
 

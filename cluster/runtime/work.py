@@ -43,6 +43,13 @@ def program(host: Host, worker: Worker) -> Any:
     return main(worker, **args)
 
 
+def checked_first(work: Callable[..., Any], *arguments: Any) -> Any:
+    """Other `work`, once the checkpoints' storage has passed its check."""
+    worker: Worker = arguments[-1]
+    worker.checkpoints._check_at_start()
+    return work(*arguments)
+
+
 def put(
     name: str,
     shape: Shape,

@@ -1,11 +1,14 @@
 """Locks on files that exist only while they are held, or after their holder died."""
 
+import errno
 import fcntl
+import itertools
 import os
 import time
 from contextlib import suppress
 
 _POLL_SECONDS = 0.005
+_MOST_RACES = 1000
 _HELD: set["FileLock"] = set()
 
 
@@ -15,6 +18,7 @@ class FileLock:
     def __init__(self, path: str, descriptor: int) -> None:
         self.path = path
         self.enforced = True  # false on a file system without locks
+        self._is_removed = False
         self._descriptor: int | None = descriptor
         _HELD.add(self)
 
@@ -22,7 +26,9 @@ class FileLock:
     def take(cls, path: str, seconds: float = 0.0) -> "FileLock | None":
         """None if a live holder keeps it for `seconds`."""
         deadline = time.monotonic() + seconds
-        while True:
+        for races in itertools.count():
+            if races > _MOST_RACES and time.monotonic() >= deadline:
+                break
             lock = cls(path, _open(path))
             try:
                 while not lock._try():
@@ -36,6 +42,7 @@ class FileLock:
                 lock.release(remove=False)
                 raise
             lock.release(remove=False)
+        raise OSError(errno.ESTALE, "the lock's file is never the one that was opened")
 
     @classmethod
     def is_held(cls, path: str) -> bool:
@@ -65,6 +72,11 @@ class FileLock:
         with suppress(OSError):
             os.ftruncate(self._descriptor, 0)
             os.pwrite(self._descriptor, content, 0)
+            os.fsync(self._descriptor)  # or NFS would keep it on this node
+
+    def keeps_others_out(self) -> bool:
+        """Some file systems grant every lock. It locks again, in case the test has ended it."""
+        return self.enforced and self.is_held(self.path) and self._try()
 
     def read_label(self, limit: int) -> bytes:
         assert self._descriptor is not None
@@ -76,17 +88,37 @@ class FileLock:
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
-        except OSError:
-            self.enforced = False
+        except OSError as error:
+            if error.errno == errno.EBADF:
+                return self._remove_if_free()
+            self._is_removed = error.errno == errno.ESTALE  # on NFS, by its holder
+            self.enforced = self._is_removed
+        return True
+
+    def _remove_if_free(self) -> bool:
+        """On NFS, another user's file takes only a shared lock. Then a new file is made."""
+        assert self._descriptor is not None
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        if self.is_at_path():
+            with suppress(FileNotFoundError):
+                os.unlink(self.path)
+        self._is_removed = True
         return True
 
     def is_at_path(self) -> bool:
         assert self._descriptor is not None
+        if self._is_removed:
+            return False
         try:
             there = os.stat(self.path)
             return not self.enforced or os.path.samestat(there, os.fstat(self._descriptor))
-        except FileNotFoundError:
-            return False
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ESTALE):
+                return False
+            raise
 
 
 def _open(path: str) -> int:

@@ -5,7 +5,10 @@ from pathlib import Path
 from typing import TypeAlias
 
 from cluster.core.errors import InvalidArgumentError
-from cluster.storage.files import URL, storage_for
+from cluster.storage.base import Files
+from cluster.storage.files import URL, is_url, storage_for
+from cluster.storage.mounts import check_savable, mount_of
+from cluster.storage.posix import LocalDisk
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -51,4 +54,13 @@ def as_destination(value: PathLike) -> str:
             f"{prefix} is inside a Ray job's working directory, which Ray deletes: "
             "save to an absolute path outside it, such as one under your home directory"
         )
+    if not is_url(prefix):
+        check_savable(prefix)
     return prefix
+
+
+def files_to_write(path: str) -> Files:
+    """What makes the data files at or beside `path`. On a mounted bucket each goes in order."""
+    if is_url(path):
+        return storage_for(path)
+    return LocalDisk(takes_any_order=not mount_of(path).is_fuse)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from cluster.core import errors
-from cluster.storage import direct, linux
+from cluster.storage import direct, linux, mounts, stale_metadata
 from cluster.storage.locks import FileLock
 
 LOCK_SUFFIX = ".podslice-lock"
@@ -18,13 +18,16 @@ LOCK_SECONDS = 300.0
 _NO_SPACE = (errors.ResourceExhaustedError, "free some space, or save elsewhere")
 _NO_RIGHT = (errors.FailedPreconditionError, "check the permissions, or use another directory")
 _BAD_PATH = (errors.InvalidArgumentError, "check the path")
+_NO_CALL = (errors.FailedPreconditionError, "use another file system, or a bucket's URL")
 _FAILURES: dict[int | None, tuple[type[errors.Error], str]] = {
     errno.ENOENT: (errors.NotFoundError, "check the path, and that every file was copied"),
     errno.EEXIST: (errors.AlreadyExistsError, "move it away, or choose another name"),
     errno.EXDEV: (errors.InvalidArgumentError, "keep both on one file system"),
+    errno.ESTALE: (errors.UnavailableError, "another node replaced or removed it; try again"),
     errno.EMFILE: (errors.ResourceExhaustedError, "raise `ulimit -n`"),
     **dict.fromkeys([errno.ENOSPC, errno.EDQUOT, errno.EFBIG], _NO_SPACE),
     **dict.fromkeys([errno.EACCES, errno.EPERM, errno.EROFS], _NO_RIGHT),
+    **dict.fromkeys([errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP], _NO_CALL),
     **dict.fromkeys([errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP], _BAD_PATH),
 }
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
@@ -39,6 +42,11 @@ def explained(action: str, path: str) -> Iterator[None]:
     except OSError as error:
         kind, cure = _FAILURES.get(error.errno, (errors.UnavailableError, "check the storage"))
         raise kind(f"cannot {action} {path} ({error.strerror}): {cure}") from error
+
+
+def is_stale_handle(error: errors.Error) -> bool:
+    """Whether it is NFS's or gcsfuse's word that another node has replaced or removed the file."""
+    return isinstance(error.__cause__, OSError) and error.__cause__.errno == errno.ESTALE
 
 
 def _fsync(descriptor: int) -> None:
@@ -65,6 +73,8 @@ class DiskSource:
     def __init__(self, path: str) -> None:
         self._path = path
         with explained("open", path):
+            if not stale_metadata.refresh(path, will_read=True):
+                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
             # O_NONBLOCK, or opening a named pipe would wait forever.
             self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
             status = os.fstat(self._descriptor)
@@ -92,7 +102,8 @@ class DiskSource:
                 offset += count
 
     def close(self) -> None:
-        os.close(self._descriptor)
+        with suppress(OSError):  # what was read is read, even if the file has gone since
+            os.close(self._descriptor)
 
 
 class _Sink:
@@ -101,10 +112,13 @@ class _Sink:
         with explained("create", path):
             self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         self._direct: direct.DirectFile | None = None
+        # A mounted bucket streams plain writes. Any other kind has it stage the file on a disk.
+        self._is_plain = mounts.fuse_mount_of(path) is not None
 
     def expect(self, total: int) -> None:
-        with explained("write", self._path):
-            self._direct = direct.DirectFile.over(self._descriptor, total)
+        if not self._is_plain:
+            with explained("write", self._path):
+                self._direct = direct.DirectFile.over(self._descriptor, total)
 
     def write_at(self, offset: int, buffers: Sequence[bytes | memoryview]) -> None:
         end = offset
@@ -114,7 +128,7 @@ class _Sink:
                 return
             for first in range(0, len(buffers), _MAX_BUFFERS):
                 end = self._write_all(end, buffers[first : first + _MAX_BUFFERS])
-        if end > offset:
+        if end > offset and not self._is_plain:
             linux.start_writeback(self._descriptor, offset, end - offset)
 
     def _write_all(self, offset: int, buffers: Sequence[bytes | memoryview]) -> int:
@@ -146,7 +160,8 @@ class _Sink:
 
 
 class LocalDisk:
-    takes_any_order = True
+    def __init__(self, takes_any_order: bool = True) -> None:
+        self.takes_any_order = takes_any_order
 
     def open(self, path: str) -> DiskSource:
         return DiskSource(path)
@@ -154,15 +169,25 @@ class LocalDisk:
     def create(self, path: str) -> _Sink:
         return _Sink(path)
 
+    def create_empty(self, path: str) -> None:
+        """Like `create`. A mounted bucket makes the file, or finds it taken, only at `close`."""
+        with explained("create", path):
+            try:
+                os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
+            except OSError as error:
+                if error.errno != errno.ESTALE or not mounts.mount_of(path).is_fuse:
+                    raise
+                raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST)) from error
+
     def is_file(self, path: str) -> bool:
-        return stat.S_ISREG(_mode(path))
+        return stale_metadata.refresh(path) and stat.S_ISREG(_mode(path))
 
     def is_directory(self, path: str) -> bool:
         return stat.S_ISDIR(_mode(path))
 
     def names_in(self, directory: str) -> list[str]:
         with explained("list", directory):
-            return sorted(os.listdir(directory))
+            return sorted(stale_metadata.names_in(directory))
 
     def canonical(self, path: str) -> str:
         return os.path.realpath(path)

@@ -1,5 +1,6 @@
 """A directory belongs to one run, and its good checkpoints are neither lost nor passed over."""
 
+import errno
 import fcntl
 import itertools
 import json
@@ -179,17 +180,32 @@ def test_one_writer_at_a_time_and_any_number_of_readers(thread_job, folder, monk
     assert steps_in(folder) == [2]
 
 
-def test_without_locks_only_one_of_two_writers_goes_on(thread_job, folder, monkeypatch):
-    monkeypatch.setattr(fcntl, "flock", lambda *_: None)  # as if each were on a node of its own
+def refuse_locks(*_):
+    raise OSError(errno.ENOLCK, "No locks available")
+
+
+@pytest.mark.parametrize("flock", [lambda *_: None, refuse_locks], ids=["all-granted", "none"])
+def test_without_locks_a_second_writer_is_still_refused(thread_job, folder, monkeypatch, flock):
+    monkeypatch.setattr(fcntl, "flock", flock)
+    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.05)
     first, second = (thread_job(name=name, checkpoints={"directory": folder}) for name in "ab")
     first.run(save, 1)
-    second.run(save, 2)
-    for step in (3, 4):
-        with pytest.raises(errors.FailedPreconditionError, match="the job 'b'"):
-            first.run(save, step)
+    with pytest.raises(errors.FailedPreconditionError, match="the job 'a'"):
+        second.run(save, 2)
+    first.run(save, 3)
     first.close()
     second.run(save, 5)
-    assert steps_in(folder) == [1, 2, 5]
+    assert steps_in(folder) == [1, 3, 5]
+
+
+def test_a_writer_yields_to_one_that_came_past_its_lock(thread_job, folder):
+    first = thread_job(checkpoints={"directory": folder})
+    first.run(save, 1)
+    (folder / lease.LEASE_FILE).write_bytes(lease.Holder("b", "the job 'b'").encode())
+    with pytest.raises(errors.FailedPreconditionError, match="the job 'b'"):
+        first.run(save, 2)
+    first.close()
+    assert (steps_in(folder), (folder / lease.LEASE_FILE).exists()) == ([1], True)
 
 
 def test_a_killed_writer_leaves_the_directory_free(thread_job, folder, monkeypatch):

@@ -58,7 +58,7 @@ class Workspace:
             raise
 
     def own(self, count: int) -> None:
-        self.storage.create(_marker(self._lock.path, count)).close()
+        self.storage.create_empty(_marker(self._lock.path, count))
         self._counts.add(count)
 
     def disown(self, count: int) -> None:

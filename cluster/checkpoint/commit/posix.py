@@ -40,7 +40,7 @@ def install(
                 _place(space, file, data_file(prefix, shard, count))
             for shard in range(len(files) or 1, count):
                 storage.discard(data_file(prefix, shard, count))
-                storage.create(data_file(prefix, shard, count)).close()
+                storage.create_empty(data_file(prefix, shard, count))
             write_new_file(staged_index, encode_index(entries, count, big_endian))
             staged = True
             storage.sync(directory)
@@ -50,7 +50,9 @@ def install(
             storage.rename(staged_index, index_file(prefix))
         except BaseException:
             with suppress(errors.Error):
-                if not staged or storage.is_file(staged_index):  # else the rename did happen
+                # A mounted bucket may rename by a copy, and then fail to remove the source.
+                is_staged = staged and storage.is_file(staged_index)
+                if not staged or (is_staged and live_count(storage, prefix) != count):
                     discard_data(storage, prefix, count)
                     space.disown(count)
             raise
@@ -68,7 +70,7 @@ def _claim(space: Workspace, at_least: int) -> int:
         if count != live and not storage.is_file(first):
             space.own(count)
             try:
-                storage.create(first).close()
+                storage.create_empty(first)
                 break
             except errors.AlreadyExistsError:
                 space.disown(count)

@@ -1,7 +1,8 @@
 """The lease that makes one job a directory's only writer. Readers take none.
 
-On a disk it is a file lock, which ends with its process. On an object store it is an object that
-its holder keeps rewriting. A rival watches that object, so no two clocks are ever compared.
+Where a file lock reaches every node it is one, and ends with its process. On an object store, a
+mounted bucket and any other disk, its holder keeps rewriting it. A rival watches for that, so no
+two clocks are ever compared.
 """
 
 import json
@@ -13,12 +14,13 @@ import time
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
+from cluster.checkpoint.directory.lease_slots import MAX_BYTES, FileSlot, ObjectSlot, Slot
 from cluster.core import errors
-from cluster.storage.buckets import ABSENT, UnsureError
+from cluster.storage import mounts
+from cluster.storage.buckets import ABSENT
 from cluster.storage.files import DISK, is_url, read_file
 from cluster.storage.locks import FileLock
-from cluster.storage.object_store import buckets_for
-from cluster.storage.posix import explained
+from cluster.storage.posix import explained, is_stale_handle
 
 log = logging.getLogger("podslice")
 LEASE_FILE = "podslice.lease"
@@ -27,7 +29,7 @@ EXPIRY_SECONDS = 30.0
 _EXIT_SECONDS = 2.0  # the actors of a killed driver outlive it for a moment
 _POLL_SECONDS = 0.5
 _MOST_RACES = 100
-_MAX_BYTES = 1 << 16
+_MOST_REREADS = 10
 
 
 class Holder(NamedTuple):
@@ -54,13 +56,21 @@ class Lease(Protocol):
 
 
 def lease_on(directory: str, holder: Holder) -> Lease:
-    kind = _ObjectLease if is_url(directory) else _FileLease
-    return kind(os.path.join(directory, LEASE_FILE), holder)
+    path = os.path.join(directory, LEASE_FILE)
+    if is_url(directory):
+        return _RenewedLease(path, ObjectSlot(path), holder)
+    return _FileLease(path, holder)
 
 
 def _holder_of(path: str) -> Holder:
-    with suppress(errors.NotFoundError):
-        return _decode(read_file(path, _MAX_BYTES))
+    for _ in range(_MOST_REREADS):
+        try:
+            return _decode(read_file(path, MAX_BYTES))
+        except errors.NotFoundError:
+            break
+        except errors.UnavailableError as error:
+            if not is_stale_handle(error):  # else it has just been renewed
+                raise
     return _decode(b"")
 
 
@@ -82,8 +92,26 @@ class _FileLease:
     def __init__(self, path: str, holder: Holder) -> None:
         self._path, self._holder = path, holder
         self._lock: FileLock | None = None
+        self._renewed: _RenewedLease | None = None
 
     def hold(self) -> bool:
+        """Which kind it is shows only now, since the storage may have been mounted late."""
+        directory = os.path.dirname(self._path)
+        uses_lock = self._lock is not None
+        if not uses_lock and self._renewed is None:
+            mounts.check_savable(directory)
+            uses_lock = not mounts.mount_of(directory).has_local_locks
+        if uses_lock:
+            is_new = self._hold_lock()
+            if self._lock is not None:
+                return is_new
+        DISK.make_directories(directory)
+        if self._renewed is None:
+            self._renewed = _RenewedLease(self._path, FileSlot(self._path), self._holder)
+        return self._renewed.hold()
+
+    def _hold_lock(self) -> bool:
+        """It leaves no lock if the file system turns out to have none that work."""
         with explained("lock", self._path):
             if self._lock is not None and self._lock.is_at_path():
                 if self._is_taken_over(self._lock):
@@ -93,12 +121,19 @@ class _FileLease:
             DISK.make_directories(os.path.dirname(self._path))
             is_own = _holder_of(self._path).id == self._holder.id  # an attempt that is being killed
             self._lock = FileLock.take(self._path, EXPIRY_SECONDS if is_own else _EXIT_SECONDS)
-        if self._lock is None:
-            raise _refusal(self._path)
-        self._lock.label(self._holder.encode())
+            if self._lock is None:
+                raise _refusal(self._path)
+            if self._lock.keeps_others_out():
+                self._lock.label(self._holder.encode())
+            else:
+                lock, self._lock = self._lock, None
+                lock.release(remove=not lock.read_label(1))  # a label may be a rival's lease
         return True
 
     def release(self) -> None:
+        renewed, self._renewed = self._renewed, None
+        if renewed is not None:
+            renewed.release()
         lock, self._lock = self._lock, None
         if lock is not None:
             is_ours = False  # in a directory that has moved, the path may be another job's lease
@@ -107,13 +142,13 @@ class _FileLease:
             lock.release(remove=is_ours)
 
     def _is_taken_over(self, lock: FileLock) -> bool:
-        """Where locks do not reach across nodes, a rival gets in. Then the first job yields."""
-        return _decode(lock.read_label(_MAX_BYTES)).id not in ("", self._holder.id)
+        """A rival whose own mount has local locks gets in. Then the first job yields."""
+        return _decode(lock.read_label(MAX_BYTES)).id not in ("", self._holder.id)
 
 
-class _ObjectLease:
-    def __init__(self, url: str, holder: Holder) -> None:
-        self._url, self._holder = url, holder
+class _RenewedLease:
+    def __init__(self, path: str, slot: Slot, holder: Holder) -> None:
+        self._path, self._slot, self._holder = path, slot, holder
         self._writing = threading.Lock()
         self._version: str | None = None
         self._renewed = 0.0
@@ -122,7 +157,10 @@ class _ObjectLease:
     def hold(self) -> bool:
         with self._writing:
             is_recent = time.monotonic() - self._renewed < EXPIRY_SECONDS / 3
-            if self._version is not None and (is_recent or self._renew()):
+            version = self._version
+            if version is not None and (
+                (is_recent and self._slot.is_surely(version)) or self._renew()
+            ):
                 return False
             self._acquire()
             if self._released is None:
@@ -137,8 +175,8 @@ class _ObjectLease:
             self._released.set()
         with self._writing, suppress(errors.Error):
             version, self._version, self._released = self._version, None, None
-            if version is not None and version == self._stored_version():
-                buckets_for(self._url).delete(self._url)
+            if version is not None and version == self._slot.version():
+                self._slot.delete()
 
     def _keep(self, released: threading.Event) -> None:
         while not released.wait(RENEW_SECONDS):
@@ -150,45 +188,39 @@ class _ObjectLease:
         assert self._version is not None
         if self._put(self._version):
             return True
-        stored = self._stored_version()  # of our own write, if the answer to one was lost
-        if not (_holder_of(self._url).id == self._holder.id and self._put(stored)):
+        stored = self._slot.version()  # of our own write, if the answer to one was lost
+        if not (_holder_of(self._path).id == self._holder.id and self._put(stored)):
             self._version = None
         return self._version is not None
 
     def _acquire(self) -> None:
         for _ in range(_MOST_RACES):
-            version = self._stored_version()
-            if version != ABSENT and _holder_of(self._url).id != self._holder.id:
+            version = self._slot.version()
+            if version != ABSENT and _holder_of(self._path).id != self._holder.id:
                 version = self._outwait(version)
             if self._put(version):
                 return
-        raise _refusal(self._url)
+        raise _refusal(self._path)
 
     def _outwait(self, version: str) -> str:
         """The version to replace, once its holder has left or proved dead."""
         log.info(
             "%s has a lease on %s: waiting up to %g s to see whether it is alive",
-            _holder_of(self._url).description,
-            os.path.dirname(self._url),
+            _holder_of(self._path).description,
+            os.path.dirname(self._path),
             EXPIRY_SECONDS,
         )
         deadline = time.monotonic() + EXPIRY_SECONDS
         while time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
-            if (now := self._stored_version()) == ABSENT:
+            if (now := self._slot.version()) == ABSENT:
                 return ABSENT
             if now != version:
-                raise _refusal(self._url)
+                raise _refusal(self._path)
         return version
-
-    def _stored_version(self) -> str:
-        return stat.version if (stat := buckets_for(self._url).stat(self._url)) else ABSENT
 
     def _put(self, expected: str) -> bool:
         started = time.monotonic()
-        try:
-            self._version = buckets_for(self._url).put(self._url, self._holder.encode(), expected)
-        except (errors.AlreadyExistsError, UnsureError):
-            return False
-        self._renewed = started
-        return True
+        if (version := self._slot.put(self._holder.encode(), expected)) is not None:
+            self._version, self._renewed = version, started
+        return version is not None

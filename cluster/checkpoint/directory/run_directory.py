@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
 
-from cluster.checkpoint.directory import recording, steps
+from cluster.checkpoint.directory import preflight, recording, steps
 from cluster.checkpoint.directory.lease import Holder, lease_on
 from cluster.checkpoint.directory.manifest import read_manifest
 from cluster.checkpoint.directory.owner import Owner, read_owner, write_owner
+from cluster.checkpoint.directory.preflight import Stage
 from cluster.checkpoint.directory.retention import Retention
 from cluster.checkpoint.directory.steps import History
 from cluster.core.errors import FailedPreconditionError
@@ -39,7 +40,7 @@ class RunDirectory:
     def __init__(self, spec: DirectorySpec, holder: Holder, memory: str | None = None) -> None:
         self.path, self.spec = spec.path, spec
         self._lease, self._memory = lease_on(spec.path, holder), memory
-        self._contact = Contact.NONE
+        self._contact, self._unchecked = Contact.NONE, set(Stage)
         self._version: str | None = None  # of the directory, as this job last restored or saved
         if memory is not None:
             with suppress(OSError, ValueError):
@@ -73,6 +74,21 @@ class RunDirectory:
     def was_reached(self) -> bool:
         """Whether its storage has ever answered this job. If not, a failure is no mere outage."""
         return self._contact >= Contact.REACHED
+
+    def preflight(self, stage: Stage) -> bool:
+        """Raises if this job is going to save here, and could not. True if it has just probed."""
+        is_late = self._contact >= (Contact.REACHED if stage is Stage.START else Contact.SAVED)
+        if is_late or stage not in self._unchecked:
+            return False
+        spec, sign = self.spec, None
+        is_in_use = self._contact >= Contact.SAW_CHECKPOINT
+        is_in_use = steps.has_checkpoints(self.path) if stage is Stage.START else is_in_use
+        with preflight.unless_away(self.path, self.was_reached()):
+            sign = preflight.sign_of_saving(self.path, spec.owner, spec.retention, stage, is_in_use)
+            if sign:
+                preflight.probe(self.path, sign)
+        self._unchecked -= set(Stage) if sign else {stage}
+        return bool(sign)
 
     def mark(self, prefix: str, damaged: bool) -> None:
         recording.mark(self.path, prefix, damaged)

@@ -12,9 +12,10 @@ from cluster.comm.group import Group
 from cluster.core.errors import FailedPreconditionError, NotFoundError
 from cluster.storage.base import Files
 from cluster.storage.files import is_url, storage_for
+from cluster.storage.paths import files_to_write
 
 T = TypeVar("T")
-_CURE = "use a file system that all ranks share, or a URL such as s3://bucket/run"
+SHARING_CURE = "use a file system that all ranks share, or a URL such as s3://bucket/run"
 
 
 class Disks:
@@ -42,9 +43,9 @@ class Disks:
             if group.rank != 0 and route is not None and not storage_for(route).is_directory(route):
                 raise FailedPreconditionError(
                     f"rank {group.rank} does not see what rank 0 has made in "
-                    f"{os.path.dirname(route)}, so nothing was saved: {_CURE}"
+                    f"{os.path.dirname(route)}, so nothing was saved: {SHARING_CURE}"
                 )
-            return work(None)
+            return work(files_to_write(paths[0]) if paths else None)
 
         return group.attempt(write)
 
@@ -66,7 +67,7 @@ class Disks:
             if rank == 0 or storage_for(index := reader.files()[0]).is_file(index):
                 raise
             raise FailedPreconditionError(
-                f"rank {rank} does not see {index}, which rank 0 has read: {_CURE}"
+                f"rank {rank} does not see {index}, which rank 0 has read: {SHARING_CURE}"
             ) from None
 
     def strays(self, group: Group, directory: str) -> list[int]:

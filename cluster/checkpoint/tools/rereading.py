@@ -10,6 +10,7 @@ from cluster.checkpoint.pieces.threads import run_all
 from cluster.checkpoint.reader import Reader
 from cluster.core import errors
 from cluster.storage.files import storage_for
+from cluster.storage.posix import is_stale_handle
 
 T = TypeVar("T")
 MAX_ATTEMPTS = 5
@@ -25,6 +26,9 @@ def read_live(paths: Sequence[str], work: Callable[..., T], is_faulty: Callable[
             result = work(*readers)
         except _SYMPTOMS:
             if _are_current(readers, versions):
+                raise
+        except errors.UnavailableError as error:
+            if not is_stale_handle(error):
                 raise
         else:
             if not is_faulty(result) or _are_current(readers, versions):

@@ -69,6 +69,7 @@ def restore_one(
 def save(xp: Namespace, prefix: Array, names: Array, specs: Array, tensors: list[Any]) -> None:
     from cluster.checkpoint.commit.transaction import begin
     from cluster.checkpoint.formats.bundle.writer import Piece, write_parts
+    from cluster.storage.paths import files_to_write
 
     count, pieces = len(tensors), []
     wanted = _texts(names, "tensor_names", count), _texts(specs, "shape_and_slices", count)
@@ -79,7 +80,8 @@ def save(xp: Namespace, prefix: Array, names: Array, specs: Array, tensors: list
         pieces.append(Piece(name, shape, box, tensor))
     path = read_path(prefix, "prefix")
     with begin(path, [os.path.basename(path)]) as transaction:
-        write_parts({transaction.destinations[0]: pieces})
+        (part,) = transaction.destinations
+        write_parts({part: pieces}, files=files_to_write(part.data))
         transaction.commit()
 
 
