@@ -18,6 +18,7 @@ from cluster.checkpoint.distributed.disks import Disks
 from cluster.checkpoint.distributed.passing import Inbox, Passing
 from cluster.checkpoint.distributed.restore_plan import Duties, RestorePlan, Takers
 from cluster.checkpoint.leaves.handler import Target
+from cluster.checkpoint.pieces.arena import Arena
 from cluster.checkpoint.reader import Reader, TensorInfo
 from cluster.comm.channel import Channel
 from cluster.comm.failure import Failure
@@ -191,14 +192,14 @@ class Loader:
             for place, (numbers, _) in enumerate(self._passed_on)
             for number in numbers
         }
-        cuts: dict[tuple[Any, int], Any] = {}
+        arena, cuts = Arena(), dict[tuple[Any, int], Any]()
         for number, (name, target, dtype) in enumerate(self._wants):
             own = pieces.get(number)
             if (cut := cuts.get(key := (target.holding, id(own) if own else own is None))) is None:
                 held = target.holding.boxes
                 cut = cuts[key] = list(map(boxes.shape_of, held)), _parts(held, own)
             try:
-                arrays.append([target.allocate(shape, dtype) for shape in cut[0]])
+                arrays.append([arena.empty(shape, dtype) for shape in cut[0]])
             except (MemoryError, ValueError):
                 if self._group.rank == 0:  # only it knows every piece, and its error comes first
                     reader.check_sizes(name)  # a damaged index may claim any size

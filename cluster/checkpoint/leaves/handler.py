@@ -52,7 +52,6 @@ class Target(NamedTuple):
 
     dtype: np.dtype[Any]
     holding: Holding
-    allocate: Callable[[Shape, np.dtype[Any]], Array] = np.empty
 
 
 class LeafHandler(ABC):

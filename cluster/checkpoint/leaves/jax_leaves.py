@@ -20,8 +20,6 @@ from cluster.core.dtypes import STRING, Array, Shape
 from cluster.core.errors import InvalidArgumentError
 
 _SHARDINGS_REMEMBERED = 4096
-_ALIGNMENT = 64  # at which the CPU backend takes an array over, and does not copy it
-_SMALL_BYTES = 64 << 10
 
 
 class JaxLeaves(LeafHandler):
@@ -73,10 +71,10 @@ class JaxLeaves(LeafHandler):
                 "JAX_ENABLE_X64=1, in a launch file under `env`"
             )
         if (sharding := self._sharding_of(leaf)) is None:
-            return Target(dtype, whole(shape), _aligned)
+            return Target(dtype, whole(shape))
         _check_even(sharding, shape)
         self._check_group(sharding)
-        return Target(dtype, _held(sharding, shape)[0], _aligned)
+        return Target(dtype, _held(sharding, shape)[0])
 
     def build(self, leaf: Any, target: Target, arrays: Sequence[Array]) -> Any:
         dtype, holding = target.dtype, target.holding
@@ -212,13 +210,6 @@ def _fetched(shards: list[Any], staging: Staging) -> Callable[[], Sequence[Array
         each.copy_to_host_async()
     staging.before_release(wait)
     return lambda: arrays
-
-
-def _aligned(shape: Shape, dtype: np.dtype[Any]) -> Array:
-    if (size := math.prod(shape) * dtype.itemsize) < _SMALL_BYTES:
-        return np.empty(shape, dtype)
-    room = np.empty(size + _ALIGNMENT, np.uint8)
-    return room[-room.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 def _check_even(sharding: Sharding, shape: Shape) -> None:

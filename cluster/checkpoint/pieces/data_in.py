@@ -1,5 +1,7 @@
 """Moves stored pieces from files into arrays, checking them on the way."""
 
+import mmap
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -28,6 +30,7 @@ from cluster.storage.files import expect_reads, is_url, storage_for
 from cluster.storage.object_store import READERS, WINDOW_BYTES, ObjectSource
 
 _SMALL_BYTES = 64 << 10  # up to here a copy costs less than a system call
+_thread = threading.local()
 _E = TypeVar("_E", bound=Error)
 
 
@@ -201,7 +204,7 @@ def _read_span(
 ) -> tuple[int, int]:
     """Returns the span's CRC and length."""
     dtype = wanted.dtype
-    staging = np.empty(CHUNK_BYTES // dtype.itemsize, dtype)  # takes no memory until touched
+    staging = _staging(CHUNK_BYTES, dtype)
     crc, offset = 0, start
     with naming(wanted.name):
         for box in split(span, len(staging)):
@@ -219,6 +222,13 @@ def _read_span(
                 wanted.deliver(box, values, done=owner)
             offset += count * dtype.itemsize
     return crc, offset - start
+
+
+def _staging(size: int, dtype: np.dtype[Any]) -> Array:
+    """This thread's. It starts on a page, or the kernel's copy may take twice as long."""
+    if len(getattr(_thread, "pages", b"")) < size:
+        _thread.pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    return np.frombuffer(_thread.pages, dtype, size // dtype.itemsize)
 
 
 def _landing_place(wanted: Wanted, box: Box) -> tuple[Array | None, Array | None, bool]:
