@@ -12,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
+from cluster.checkpoint.pieces.arena import aligned
 from cluster.checkpoint.pieces.cursors import Cursor, side_by_side
 from cluster.checkpoint.pieces.data_in import (
     Extent,
@@ -192,7 +193,7 @@ class Reader(ABC):
         try:
             dtype = _array_dtype(info)
             check_fits(boxes.size_of(box) * dtype.itemsize)
-            return np.empty(boxes.shape_of(box), dtype)
+            return aligned(boxes.shape_of(box), dtype)
         except ValueError:
             raise with_name(name, damaged(self.path, f"no array has shape {info.shape}")) from None
         except MemoryError:

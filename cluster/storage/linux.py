@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import mmap
+import os
 import sys
 from collections.abc import Callable
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_uint, c_void_p
@@ -51,6 +52,17 @@ def is_uncached(descriptor: int, offset: int) -> bool:
             return _function("mincore")(_address(page), 1, answer) == 0 and not answer.raw[0] & 1
     except (OSError, ValueError):
         return False
+
+
+def is_cached(path: str, offset: int) -> bool:
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except OSError:
+        return False
+    try:
+        return sys.platform == "linux" and not is_uncached(descriptor, offset)
+    finally:
+        os.close(descriptor)
 
 
 def _address(buffer: memoryview | mmap.mmap) -> int:

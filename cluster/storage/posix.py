@@ -88,8 +88,6 @@ class DiskSource:
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         end = offset + len(buffer)
-        if len(buffer) >= _LARGE_READ_BYTES:
-            linux.make_resident(buffer)
         if self._past_cache:
             offset += direct.read_into(self._descriptor, offset, buffer)
         with explained("read", self._path):

@@ -1,8 +1,8 @@
-"""Memory for the arrays of one restore.
+"""Memory for the arrays that are read from files.
 
 Most of a warm restore is the kernel's work on fresh pages, and huge pages take half as long. Most
-shards are too small to have any, so here they lie side by side in large mappings. Each array still
-gives its own pages back when it goes.
+shards are too small to have any, so in an arena they lie side by side in large mappings. Each array
+still gives its own pages back when it goes.
 """
 
 import math
@@ -16,11 +16,23 @@ from cluster.core.dtypes import Array, Shape
 
 _SLAB_BYTES = 256 << 20  # of addresses: a page costs nothing until it is written
 _SMALL_BYTES = 64 << 10
+_CACHE_LINE = 64
 _HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", None)
 _SMALL_PAGES = getattr(mmap, "MADV_NOHUGEPAGE", None)
 
 
+def aligned(shape: Shape, dtype: np.dtype[Any]) -> Array:
+    """On some processors, a read into NumPy's own alignment takes five times as long."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _SMALL_BYTES or dtype.hasobject:
+        return np.empty(shape, dtype)
+    room = np.empty(size + _CACHE_LINE, np.uint8)
+    return room[-room.ctypes.data % _CACHE_LINE :][:size].view(dtype).reshape(shape)
+
+
 class Arena:
+    """Holds the arrays of one restore."""
+
     def __init__(self) -> None:
         self._slab: mmap.mmap | None = None
         self._used = 0

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from cluster.checkpoint.pieces.arena import aligned
 from cluster.checkpoint.pieces.data_in import (
     Extent,
     Location,
@@ -65,7 +66,7 @@ class Cursor:
         return values.reshape(boxes.shape_of(part))
 
     def _read(self, extent: Extent, first: int, count: int) -> Array:
-        values = np.empty(count, self._dtype)
+        values = aligned((count,), self._dtype)
         buffer = values.view(np.uint8).data
         if self._source is None:
             self._source = self._cleanup.enter_context(opened(extent))

@@ -1,6 +1,5 @@
 """Moves stored pieces from files into arrays, checking them on the way."""
 
-import mmap
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -12,8 +11,9 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+from cluster.checkpoint.pieces.arena import aligned
 from cluster.checkpoint.pieces.checksum import MASKED_CRC32C, Crc, combine
-from cluster.checkpoint.pieces.threads import CHUNK_BYTES, SPAN_BYTES, THREADS, run_all
+from cluster.checkpoint.pieces.threads import CHUNK_BYTES, CORES, SPAN_BYTES, THREADS, run_all
 from cluster.checkpoint.pieces.tiling import split
 from cluster.core import boxes
 from cluster.core.boxes import Box
@@ -24,12 +24,14 @@ from cluster.core.errors import (
     FailedPreconditionError,
     ResourceExhaustedError,
 )
+from cluster.storage import linux
 from cluster.storage.base import Files, Source
 from cluster.storage.buckets import Stat
 from cluster.storage.files import expect_reads, is_url, storage_for
 from cluster.storage.object_store import READERS, WINDOW_BYTES, ObjectSource
 
 _SMALL_BYTES = 64 << 10  # up to here a copy costs less than a system call
+_BYTE = np.dtype(np.uint8)
 _thread = threading.local()
 _E = TypeVar("_E", bound=Error)
 
@@ -164,8 +166,17 @@ def _run(tasks: list[_Task]) -> list[Any]:
                     vars(error)["file"] = first.extent.file
                     raise
 
-    run_all([partial(run, group) for group in groups], READERS if is_remote else THREADS)
+    run_all([partial(run, group) for group in groups], READERS if is_remote else _threads(tasks))
     return results
+
+
+def _threads(tasks: list[_Task]) -> int:
+    """Reads from the page cache never wait, so more threads than cores would only take turns."""
+    if CORES >= THREADS or len(tasks) <= CORES:
+        return THREADS
+    middle = tasks[len(tasks) // 2]
+    is_cached = middle.extent.files is None and linux.is_cached(middle.extent.file, middle.start)
+    return CORES if is_cached else THREADS
 
 
 def _neighbours(tasks: list[_Task]) -> list[list[int]]:
@@ -214,6 +225,8 @@ def _read_span(
                 if values is None:
                     values = staging[:count].reshape(boxes.shape_of(box))
                 buffer = values.reshape(-1).view(np.uint8).data
+                if owner is not None:
+                    linux.make_resident(buffer)
                 source.read_into(offset, buffer)
                 if extent.masked_crc is not None:
                     crc = extent.crc_kind.update(buffer, crc)
@@ -225,10 +238,10 @@ def _read_span(
 
 
 def _staging(size: int, dtype: np.dtype[Any]) -> Array:
-    """This thread's. It starts on a page, or the kernel's copy may take twice as long."""
-    if len(getattr(_thread, "pages", b"")) < size:
-        _thread.pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    return np.frombuffer(_thread.pages, dtype, size // dtype.itemsize)
+    """This thread's, which stays in its core's cache."""
+    if len(getattr(_thread, "staging", b"")) < size:
+        _thread.staging = aligned((size,), _BYTE)
+    return np.frombuffer(_thread.staging, dtype, size // dtype.itemsize)
 
 
 def _landing_place(wanted: Wanted, box: Box) -> tuple[Array | None, Array | None, bool]:
@@ -267,7 +280,7 @@ def _batches(reads: Sequence[Read]) -> Iterator[_Task]:
 
 def _read_batch(batch: list[Read], source: Source) -> None:
     (first, wanted), (last, _) = batch[0], batch[-1]
-    staging = np.empty(last.offset + last.size - first.offset, np.uint8).data
+    staging = _staging(last.offset + last.size - first.offset, _BYTE).data
     with naming(wanted.name):
         source.read_into(first.offset, staging)
     for extent, wanted in batch:

@@ -11,8 +11,9 @@ from cluster.storage.files import is_url
 
 T = TypeVar("T")
 
+CORES = os.cpu_count() or 1
 # At least four, since a thread that waits for the disk uses no core.
-THREADS = min(max(os.cpu_count() or 1, 4), 16)
+THREADS = min(max(CORES, 4), 16)
 # One system call moves a chunk, which is then still in the core's cache for the checksum.
 CHUNK_BYTES = 1 << 20
 # A thread takes a span of a file at a time, so that one large tensor keeps all of them busy.

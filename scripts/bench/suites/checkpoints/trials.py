@@ -51,9 +51,11 @@ class Checkpointer(Writer):
     def time_restore(self, cut: Cut, cache: Literal["warm", "cold"]) -> float | None:
         if cache == "cold" and not hasattr(os, "posix_fadvise"):
             return None
-        self.before_restore(cut)
         for path in filter(Path.is_file, self.folder.rglob("*")):
             (_load if cache == "warm" else _evict)(path)
+        # Second, or the page cache would take the pages that this frees, but only from those whose
+        # saves bypass it. On a virtual machine, other pages may cost several times as much.
+        self.before_restore(cut)
         started = time.perf_counter()
         self.restore(cut)
         seconds = time.perf_counter() - started
