@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from botocore import exceptions
+from botocore.utils import determine_content_length
 from fsspec import config
 from fsspec.asyn import sync
 from s3fs import S3FileSystem
@@ -17,6 +18,7 @@ from cluster.storage.parts import Part
 
 _STAMP = "podslice-write"  # metadata that tells a write of ours from another's
 _DIRECTORY_BUCKET = "--x-s3"  # how the names of those end
+_SMALL_PUT_BYTES = 64 << 10
 _BY_CODE = {
     "NoSuchBucket": buckets.NO_BUCKET,
     "NoSuchUpload": Failure(errors.AlreadyExistsError, "the upload was aborted, so save again"),
@@ -69,6 +71,16 @@ def _body(content: bytes | Part) -> Any:
     return content.reader() if isinstance(content, Part) else content
 
 
+def _send_at_once(model: Any, params: dict[str, Any], **_: Any) -> None:
+    """To ask the store whether it wants a body costs a round trip.
+
+    Only a large put asks: if it were refused halfway, that would look like a broken connection.
+    """
+    body = params.get("body")
+    if model.name != "PutObject" or determine_content_length(body) <= _SMALL_PUT_BYTES:
+        params["headers"].pop("Expect", None)
+
+
 class S3:
     def __init__(self) -> None:
         client = {
@@ -83,9 +95,13 @@ class S3:
         )
         self._fs.retries = 1
         self._has_bucket = False
+        self._client: Any = None
 
     async def _exchange(self, method: str, arguments: dict[str, Any]) -> Any:
         limit = arguments.pop("limit", None)
+        if (client := await self._fs.set_session()) is not self._client:
+            client.meta.events.register_last("before-call.s3", _send_at_once)
+            self._client = client
         answer = await self._fs._call_s3(method, **self._fs.req_kw, **arguments)
         if method != "get_object":
             return answer

@@ -65,10 +65,22 @@ def refresh(path: str, will_read: bool = False) -> bool:
         if is_doubted or seems_unlisted or time.monotonic() >= listing.expires:
             seems_there = os.path.isfile(path)  # first, since one may come after the listing
             listing.renew(directory)
-            if seems_there and name not in listing.names:
+            if seems_there and not listing.names:
+                _forget(path)
+                if not os.path.isfile(path):
+                    return False
+                _drop_empty_listing(path)
+                listing.renew(directory)
+            elif seems_there and name not in listing.names:
                 _forget(path)
                 return False
     return True
+
+
+def _drop_empty_listing(beside: str) -> None:
+    """The kernel keeps an empty listing until this node changes the directory."""
+    os.close(os.open(name := f"{beside}.podslice-tmp-{os.urandom(6).hex()}", os.O_CREAT, 0o600))
+    os.unlink(name)
 
 
 def _list_past_cache(directory: str) -> list[str]:

@@ -18,6 +18,7 @@ def measure(suite: Suite, only: Collection[str] | None, folder: Path, rounds: in
         return []
     inputs = suite.prepare(folder)
     with ExitStack() as stack:
+        stack.enter_context(suite.around(folder))
         processes = [
             stack.enter_context(closing(ContenderProcess(name, each, inputs, folder / str(number))))
             for number, (name, each) in enumerate(chosen.items())

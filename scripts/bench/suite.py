@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,8 @@ class Suite:
     contenders: Mapping[str, str]
     rows: tuple[Row, ...]
     prepare: Callable[[Path], Any] = lambda folder: None
+    # Runs the servers that the contenders need, and sets the variables that lead to them.
+    around: Callable[[Path], AbstractContextManager[object]] = nullcontext
     # Suspends those who wait, for goals so close that an idle Ray would tip them. Turns must be
     # short, or a suspended cluster takes its peers for dead.
     alone: bool = False

@@ -96,10 +96,19 @@ def best(directory: str, ranking: Ranking | None) -> int:
     )
 
 
+def _names_in(directory: str) -> list[str]:
+    """A mount may keep an empty listing for ever. A look at a file that is there ends that."""
+    storage = storage_for(directory)
+    names = storage.names_in(directory)
+    if not names and storage.is_file(os.path.join(directory, STATE_FILE)):
+        return storage.names_in(directory) or [STATE_FILE]
+    return names
+
+
 def has_checkpoints(directory: str) -> bool:
     """Whether anything there, sound or not, has a step."""
     storage = storage_for(directory)
-    names = storage.names_in(directory) if storage.is_directory(directory) else []
+    names = _names_in(directory) if storage.is_directory(directory) else []
     if any(name.endswith(".index") and _numbered(name.removesuffix(".index")) for name in names):
         return True
     try:
@@ -117,7 +126,7 @@ def history(directory: str) -> History:
     if not storage.is_directory(directory):
         _check_absent(directory)
         return History()
-    names, warnings = set(storage.names_in(directory)), []
+    names, warnings = set(_names_in(directory)), []
     try:
         listed = listed_in_state(directory, names)[::-1]
     except DataLossError as error:

@@ -195,7 +195,8 @@ def _neighbours(tasks: list[_Task]) -> list[list[int]]:
         ):
             groups.append([])
         groups[-1].append(at)
-    return groups
+    # Longest first, or the last few would keep all the other connections waiting.
+    return sorted(groups, key=lambda group: tasks[group[0]].start - tasks[group[-1]].stop)
 
 
 def _spans(extent: Extent, wanted: Wanted) -> Iterator[_Task]:

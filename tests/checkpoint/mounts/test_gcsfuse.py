@@ -69,6 +69,13 @@ def test_a_run_moves_between_nodes_that_remember_it_as_it_was(bucket, monkeypatc
     assert train(first) == 4
 
 
+def test_a_node_that_saw_the_directory_empty_finds_what_another_saved(bucket):
+    here, there = bucket.mount(), bucket.mount()
+    assert list(there.iterdir()) == []
+    train(here, 1)
+    assert train(there) == 1
+
+
 def test_a_prefix_that_another_node_replaced_is_read_anew(bucket, monkeypatch):
     monkeypatch.setattr(stale_metadata, "MAX_AGE_SECONDS", 0)
     monkeypatch.setattr(stale_metadata, "_REST", 0)

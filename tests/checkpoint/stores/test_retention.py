@@ -59,6 +59,7 @@ def test_a_small_save_takes_twelve_round_trips_at_most(store, proxy, thread_job,
             proxy.fault = lambda request: None
             job.run(save, 12)
     assert min(costs)[0] == 0
+    assert not any("Expect" in each.headers for each in proxy.requests)  # each is a round trip
     assert 5 < min(count for _, count in costs) <= 12
     assert steps_in(store) == {2, 3, 6, 9, 11, 12, 13}
 

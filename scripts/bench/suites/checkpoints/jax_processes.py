@@ -34,7 +34,7 @@ class Process(ABC):
     """One of `count`. It holds the workload by rows, or else all of it on every device."""
 
     def __init__(
-        self, rank: int, count: int, address: str, inputs: Workload, folder: Path, by_rows: bool
+        self, rank: int, count: int, address: str, inputs: Workload, folder: str, by_rows: bool
     ) -> None:
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", DEVICES_PER_HOST if by_rows else 1)
@@ -113,11 +113,11 @@ class PodsliceProcess(Process):
         from cluster import checkpoint
 
         super().__init__(*arguments)
-        self._api, self._last = checkpoint, self.folder / "model"
-        self._checkpoints = checkpoint.Checkpointer(self.folder / "run", keep=1)
+        self._api, self._last = checkpoint, f"{self.folder}/model"
+        self._checkpoints = checkpoint.Checkpointer(f"{self.folder}/run", keep=1)
 
     def write(self, state: Any) -> None:
-        self._last = self._api.save(self.folder / "model", state)
+        self._last = self._api.save(f"{self.folder}/model", state)
 
     def start_write(self, step: int, state: Any) -> None:
         self._pending = self._checkpoints.save(step, state)
@@ -138,7 +138,7 @@ class OrbaxProcess(Process):
         super().__init__(*arguments)
         from bench.suites.checkpoints.orbax_pytree import handler, ocp
 
-        self._api, self._path = ocp, self.folder / "model"
+        self._api, self._path = ocp, f"{self.folder}/model"
         self._blocking = ocp.Checkpointer(handler())
         self._in_background = ocp.AsyncCheckpointer(handler())
 
@@ -166,6 +166,14 @@ class OrbaxProcess(Process):
         super().close()
 
 
+def start(
+    member: type[Process], inputs: Workload, folder: str, count: int = HOSTS, by_rows: bool = True
+) -> Gang:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    return Gang(member, count, count, address, inputs, folder, by_rows)
+
+
 class Processes(Checkpointer):
     member: type[Process]
 
@@ -173,9 +181,7 @@ class Processes(Checkpointer):
         self, inputs: Workload, folder: Path, count: int = HOSTS, by_rows: bool = True
     ) -> None:
         super().__init__(inputs, folder)
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            address = f"127.0.0.1:{probe.getsockname()[1]}"
-        self.gang = Gang(self.member, count, count, address, inputs, folder, by_rows)
+        self.gang = start(self.member, inputs, str(folder), count, by_rows)
 
     def save(self) -> None:
         self.gang.call("save")

@@ -27,15 +27,15 @@ from bench.suites.checkpoints.workload import (
 from cluster import checkpoint
 
 
-class _Rank(ABC):
-    def __init__(self, rank: int, workload: Workload, folder: Path) -> None:
+class Rank(ABC):
+    def __init__(self, rank: int, workload: Workload, folder: Path, target: str) -> None:
         torch.set_num_threads(max(1, (os.cpu_count() or 1) // HOSTS))
         join_gloo(Path(f"{folder}.store"), rank, HOSTS)
-        self._rank, self._workload, self._folder = rank, workload, folder
+        self._rank, self._workload, self.target = rank, workload, target
         self._mesh = init_device_mesh("cpu", (HOSTS,))
-        self._state = {name: self._own(array, "rows") for name, array in workload.arrays().items()}
-        self._like = cache(self._zeros)
-        self._restored: dict[str, Any] = {}
+        self.state = {name: self._own(array, "rows") for name, array in workload.arrays().items()}
+        self._zeros_for = cache(self._zeros)
+        self.like: dict[str, Any] = {}
 
     @abstractmethod
     def save(self) -> None: ...
@@ -43,18 +43,18 @@ class _Rank(ABC):
     @abstractmethod
     def restore(self) -> None: ...
 
-    def clear(self, cut: Cut) -> None:
-        self._restored = self._like(cut)
-        for tensor in self._restored.values():
+    def before_restore(self, cut: Cut) -> None:
+        self.like = self._zeros_for(cut)
+        for tensor in self.like.values():
             tensor.to_local().zero_()
 
-    def digests(self) -> Digests:
+    def restored(self) -> Digests:
         """The workload's are of blocks for each device, and a rank stands for a host."""
 
         def blocks(tensor: Any) -> list[Any]:
             return np.split(tensor.to_local().numpy(), DEVICES_PER_HOST, tensor.placements[0].dim)
 
-        return {name: list(map(digest, blocks(each))) for name, each in self._restored.items()}
+        return {name: list(map(digest, blocks(each))) for name, each in self.like.items()}
 
     def _zeros(self, cut: Cut) -> dict[str, Any]:
         shapes = self._workload.shapes.items()
@@ -66,43 +66,43 @@ class _Rank(ABC):
         return DTensor.from_local(block, self._mesh, [Shard(dim)])
 
 
-class _PodsliceRank(_Rank):
+class _PodsliceRank(Rank):
     def save(self) -> None:
-        checkpoint.save(self._folder / "model", self._state)
+        checkpoint.save(f"{self.target}/model", self.state)
 
     def restore(self) -> None:
-        self._restored = checkpoint.restore(self._folder / "model", self._restored)
+        self.like = checkpoint.restore(f"{self.target}/model", self.like)
 
 
-class _DcpRank(_Rank):
+class _DcpRank(Rank):
     _planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
 
     def save(self) -> None:
-        writer = dcp.FileSystemWriter(self._folder)
-        dcp.save(self._state, storage_writer=writer, planner=self._planner)
+        writer = dcp.FileSystemWriter(self.target)
+        dcp.save(self.state, storage_writer=writer, planner=self._planner)
 
     def restore(self) -> None:
-        dcp.load(self._restored, checkpoint_id=self._folder)
+        dcp.load(self.like, checkpoint_id=self.target)
 
 
 class _Ranks(Checkpointer):
-    member: type[_Rank]
+    member: type[Rank]
 
     def __init__(self, inputs: Workload, folder: Path) -> None:
         super().__init__(inputs, folder)
-        self._ranks = Gang(self.member, HOSTS, inputs, folder)
+        self._ranks = Gang(self.member, HOSTS, inputs, folder, str(folder))
 
     def save(self) -> None:
         self._ranks.call("save")
 
     def before_restore(self, cut: Cut) -> None:
-        self._ranks.call("clear", cut)
+        self._ranks.call("before_restore", cut)
 
     def restore(self, cut: Cut) -> None:
         self._ranks.call("restore")
 
     def restored(self) -> Digests:
-        return joined(self._ranks.call("digests"))
+        return joined(self._ranks.call("restored"))
 
     def close(self) -> None:
         self._ranks.close()
