@@ -31,7 +31,11 @@ def _distant(start: _Starter, folder: Path) -> Iterator[None]:
         settings = server.env(port) | {
             BUCKET_URL: f"{server.scheme}://{servers.BUCKET}",
             DIRECT_PORT: str(server.port),
+            # Or the peers' clients would go to Google.
             "TENSORSTORE_GCS_HTTP_URL": f"http://127.0.0.1:{port}",
+            "GOOGLE_AUTH_TOKEN_FOR_TESTING": "none",
+            "EPATH_USE_TF": "0",
+            "FSSPEC_GCS_TOKEN": "anon",
             "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
         }
         with patch.dict(os.environ, settings):

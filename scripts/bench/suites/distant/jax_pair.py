@@ -1,5 +1,7 @@
 """podslice and Orbax, each in 2 processes under `jax.distributed`."""
 
+from typing import Any
+
 from bench.gang import Gang
 from bench.suites.checkpoints import jax_processes
 from bench.suites.distant.trials import Pair
@@ -20,5 +22,14 @@ class Podslice(_JaxPair):
     member = jax_processes.PodsliceProcess
 
 
+class _OrbaxProcess(jax_processes.OrbaxProcess):
+    def __init__(self, *arguments: Any) -> None:
+        from orbax.checkpoint._src.path import gcs_utils
+
+        # It would ask for the bucket's kind over gRPC, which the emulator lacks.
+        gcs_utils._get_bucket_info = lambda name: gcs_utils._BucketInfo()
+        super().__init__(*arguments)
+
+
 class Orbax(_JaxPair):
-    member = jax_processes.OrbaxProcess
+    member = _OrbaxProcess
