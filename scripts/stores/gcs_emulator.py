@@ -17,6 +17,7 @@ from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from gcp_storage_emulator import server
+from gcp_storage_emulator.handlers import objects
 from gcp_storage_emulator.storage import Storage
 
 _PATH = re.compile(
@@ -59,6 +60,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _by_own_rules(self, body: bytes) -> _Answer | None:
         address = urlsplit(self.path)
+        if "/moveTo/" in address.path:  # else gcsfs would retry for long before it copies
+            return 400, "The emulator cannot move objects."
         if (match := _PATH.fullmatch(address.path)) is None:
             return None
         query = dict(parse_qsl(address.query))
@@ -85,7 +88,20 @@ class _Handler(BaseHTTPRequestHandler):
         if bucket.startswith("paced") and time.monotonic() < self.written.get((bucket, name), 0):
             return 429, f"The object {name} exceeded the rate limit for mutations."
         self.written[bucket, name] = time.monotonic() + 1
-        return None
+        return self._compose(bucket, name, json.loads(body)) if composes else None
+
+    def _compose(self, bucket: str, name: str, asked: Any) -> _Answer:
+        """The emulator's own takes seconds, in copies and an MD5 that GCS does not make."""
+        names = [source["name"] for source in asked["sourceObjects"]]
+        if not self.storage.objects.get(bucket, {}).keys() >= set(names):
+            return 404, "A source object does not exist."
+        content = b"".join([self.storage.get_file(bucket, each) for each in names])
+        made = objects._make_object_resource(
+            "", bucket, name, _BINARY, len(content), asked["destination"]
+        )
+        made |= {"crc32c": objects._crc32c(content), "md5Hash": ""}
+        self.storage.create_file(bucket, name, content, made)
+        return 200, made
 
     def _list(self, bucket: str, query: dict[str, str]) -> _Answer:
         items, folders = self.storage.get_file_list(
