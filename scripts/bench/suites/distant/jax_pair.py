@@ -4,7 +4,7 @@ from typing import Any
 
 from bench.gang import Gang
 from bench.suites.checkpoints import jax_processes
-from bench.suites.distant.trials import Pair
+from bench.suites.distant.trials import Pair, SlowPair
 
 
 class _JaxPair(Pair):
@@ -31,5 +31,5 @@ class _OrbaxProcess(jax_processes.OrbaxProcess):
         super().__init__(*arguments)
 
 
-class Orbax(_JaxPair):
+class Orbax(_JaxPair, SlowPair):
     member = _OrbaxProcess

@@ -1,7 +1,5 @@
 """PyTorch's distributed checkpoint on 2 ranks, through fsspec."""
 
-from collections.abc import Callable, Iterator
-
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 
@@ -9,7 +7,7 @@ from bench.gang import Gang
 from bench.suites.checkpoints.torch_ranks import Rank
 from bench.suites.checkpoints.workload import HOSTS
 from bench.suites.distant.bare import CONNECTIONS
-from bench.suites.distant.trials import Pair
+from bench.suites.distant.trials import SlowPair
 
 
 class _DcpRank(Rank):
@@ -21,19 +19,6 @@ class _DcpRank(Rank):
         dcp.load(self.like, storage_reader=FsspecReader(self.target))
 
 
-class Dcp(Pair):
-    """It takes minutes, so it works once: its warm-up is also its only sample."""
-
+class Dcp(SlowPair):
     def start(self) -> Gang:
-        self._saves, self._restores = _once(super().time_save), _once(super().time_restore)
         return Gang(_DcpRank, HOSTS, self.inputs, self.folder, self.url)
-
-    def time_save(self) -> float | None:
-        return next(self._saves, None)
-
-    def time_restore(self) -> float | None:
-        return next(self._restores, None)
-
-
-def _once(trial: Callable[[], float]) -> Iterator[float]:
-    yield from [trial()] * 2

@@ -4,6 +4,7 @@ import os
 import time
 import uuid
 from abc import abstractmethod
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -60,3 +61,21 @@ class Pair(Contender):
 
     def close(self) -> None:
         self.gang.close()
+
+
+class SlowPair(Pair):
+    """It takes minutes, so it works once: its warm-up is also its only sample."""
+
+    def __init__(self, inputs: Workload, folder: Path) -> None:
+        super().__init__(inputs, folder)
+        self._saves, self._restores = _once(super().time_save), _once(super().time_restore)
+
+    def time_save(self) -> float | None:
+        return next(self._saves, None)
+
+    def time_restore(self) -> float | None:
+        return next(self._restores, None)
+
+
+def _once(trial: Callable[[], float]) -> Iterator[float]:
+    yield from [trial()] * 2
