@@ -1,4 +1,4 @@
-"""A worker's output goes to files that the driver reads, since Ray's forwarding drops lines.
+"""A worker's output and events go to files that the driver reads. Ray's forwarding drops lines.
 
 The files outlast the process, so even the last words before a crash arrive.
 """
@@ -8,33 +8,69 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple, TypeAlias
 
 import ray
 
-# Marks a line of stdout as a log record: the mark, a level, a space, and the text with its line
-# breaks as form feeds. Sharing the file keeps records and prints in order.
-RECORD_MARK = b"\x1epodslice\x1e"
-Offsets: TypeAlias = tuple[int, int]
+from cluster.record.events import Event, Logged, as_line
+
+Offsets: TypeAlias = tuple[int, ...]  # in each of the files
 Record: TypeAlias = tuple[int, str]  # a log record's level and text
-_STREAMS = ("out", "err")
+_FILES = ("out", "err", "events")
+START: Offsets = (0, 0, 0)
 MOST_BYTES_PER_READ = 1 << 20
 _POLL_SECONDS = 0.05
 _filtering = threading.Lock()
 
 
-class _RecordHandler(logging.Handler):
+class Chunks(NamedTuple):
+    data: list[bytes]  # of each file
+    clock: float  # of the node, as it was read
+
+
+class EventFile(logging.Handler):
+    """A worker's outlet. It also takes podslice's log records."""
+
+    def __init__(self, stem: str) -> None:
+        super().__init__()
+        self._stem, self._descriptor = stem, _append_to(f"{stem}.events")
+        self._changed, self._written, self._heard = threading.Condition(), 0, 0
+
     def emit(self, record: logging.LogRecord) -> None:
-        text = f"{record.levelno} {self.format(record)}".replace("\n", "\f")
-        os.write(1, RECORD_MARK + text.encode(errors="backslashreplace") + b"\n")
+        self.send_events([Logged(record.levelno, self.format(record), os.fstat(1).st_size)])
+
+    def send_events(self, batch: Sequence[Event]) -> None:
+        lines = b"".join(map(as_line, batch))
+        with self._changed, suppress(OSError):  # a full disk must not end the job over this
+            self._written += os.write(self._descriptor, lines)
+            self._changed.notify_all()
+
+    def wait_until_heard(self, patience: float) -> None:
+        with self._changed:
+            written = self._written
+            self._changed.wait_for(lambda: self._heard >= written, patience)
+
+    def read(self, offsets: Offsets, patience: float) -> Chunks:
+        """Waits for anything past `offsets`, up to which the driver has dealt with everything."""
+        deadline = time.monotonic() + patience
+        with self._changed:
+            self._heard = max(self._heard, offsets[-1])
+            self._changed.notify_all()
+            while sizes(self._stem) == offsets and time.monotonic() < deadline:
+                self._changed.wait(_POLL_SECONDS)
+        return read(self._stem, offsets)
 
 
-def capture(stem: str) -> None:
+def _append_to(path: str) -> int:
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+
+
+def capture(stem: str) -> EventFile:
     """Redirect the descriptors, so that C libraries and child processes are heard too."""
-    for descriptor, stream in enumerate(_STREAMS, 1):
-        file = os.open(f"{stem}.{stream}", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    for descriptor, stream in enumerate(_FILES[:2], 1):
+        file = _append_to(f"{stem}.{stream}")
         os.dup2(file, descriptor)
         os.close(file)
     sys.stdout, sys.stderr = (
@@ -43,8 +79,9 @@ def capture(stem: str) -> None:
     )
     log = logging.getLogger("podslice")
     log.setLevel(logging.INFO)
-    log.addHandler(_RecordHandler())
+    log.addHandler(outlet := EventFile(stem))
     log.propagate = False
+    return outlet
 
 
 @contextmanager
@@ -82,21 +119,21 @@ def flush() -> None:
 
 
 def sizes(stem: str) -> Offsets:
-    out, err = (os.path.getsize(f"{stem}.{stream}") for stream in _STREAMS)
-    return out, err
+    return tuple(os.path.getsize(f"{stem}.{name}") for name in _FILES)
 
 
-def read(stem: str, offsets: Offsets, patience: float) -> list[bytes]:
-    """What each stream holds past its offset, waiting up to `patience` seconds for anything."""
-    deadline = time.monotonic() + patience
-    while sizes(stem) == offsets and time.monotonic() < deadline:
-        time.sleep(_POLL_SECONDS)
-    chunks = []
-    for stream, offset in zip(_STREAMS, offsets, strict=True):
-        with open(f"{stem}.{stream}", "rb") as file:
+def read(stem: str, offsets: Offsets) -> Chunks:
+    """The events come last, so that they include each one that precedes the output."""
+    data = []
+    for name, offset in zip(_FILES, offsets, strict=True):
+        with open(f"{stem}.{name}", "rb") as file:
             file.seek(offset)
-            chunks.append(file.read(MOST_BYTES_PER_READ))
-    return chunks
+            data.append(file.read(MOST_BYTES_PER_READ))
+    return Chunks(data, time.time())
 
 
-read_left_behind = ray.remote(num_cpus=0, max_retries=0)(read)
+def _call(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
+
+
+call_on_node: Any = ray.remote(num_cpus=0, max_retries=0)(_call)  # for what a dead host left

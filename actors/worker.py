@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from cluster.comm.failure import Failure
     from cluster.comm.mailbox import Message
     from cluster.eager.threads import Threads
+    from cluster.record.outputs import OutputPlan
     from cluster.runtime.hangs import Pulse
     from cluster.runtime.host import Host
     from cluster.runtime.host_config import HostConfig
@@ -36,14 +37,14 @@ if TYPE_CHECKING:
     from cluster.runtime.worker import Worker
 
 # The program has the default group to itself. No method is async: one would block the others.
-GROUPS = {"mail": 1, "streams": streams.MOST_STREAMS, "control": 2, "storage": 2, "output": 2}
+GROUPS = {"mail": 1, "streams": streams.MOST_STREAMS, "control": 2, "storage": 2, "output": 3}
 serving: str | None = None  # in a worker's process, the name of its job's system actor
 
 
 class WorkerActor:
     def __init__(self, output_stem: str) -> None:
         self._output = output_stem
-        output.capture(output_stem)
+        self._outlet = output.capture(output_stem)
         self._installer = Installer(str(Path(output_stem).parent.parent))
         self._jax_devices: list[Any] = []
         self._is_joined = self._is_terminated = False
@@ -71,6 +72,7 @@ class WorkerActor:
         config: HostConfig,
         paths: Paths,
         addresses: Addresses,
+        output_plan: OutputPlan,
         driver: DriversNode,
         index: int,
         neighbours: int,
@@ -88,7 +90,9 @@ class WorkerActor:
             from cluster.backends.jax_backend import JaxBackend
 
             backend = JaxBackend(self._jax_devices)
-        self._host = Host(config, index, paths, peers, backend, neighbours)
+        self._host = Host(
+            config, index, paths, peers, backend, self._outlet, output_plan, neighbours
+        )
         self._activity = Activity(config.hang_timeout, backend)
         self._started, self._is_joined = False, True
         sys.argv = [(config.program or "").rpartition(":")[0].strip()]  # in place of Ray's flags
@@ -150,6 +154,10 @@ class WorkerActor:
     def store(self, method: str, *arguments: Any) -> Any:
         return getattr(self._host, method)(*arguments)
 
-    @ray.method(concurrency_group="output")
-    def read_output(self, offsets: output.Offsets, patience: float) -> list[bytes]:
-        return output.read(self._output, offsets, patience)
+    @ray.method(concurrency_group="output", enable_task_events=False)
+    def read_output(self, offsets: output.Offsets, patience: float) -> output.Chunks:
+        return self._outlet.read(offsets, patience)
+
+    @ray.method(concurrency_group="output", enable_task_events=False)
+    def call_here(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(*arguments)

@@ -17,6 +17,7 @@ class Backend:
     """One host's."""
 
     splits_evenly = False  # whether a sharded dimension must divide
+    has_hidden_waits = False  # for other hosts, outside podslice's collectives
 
     def places(self) -> list[Place] | None:
         """Where each of the job's devices lies in its slice, if they are real chips."""
@@ -49,3 +50,10 @@ class Backend:
     def look(self, frames: Sequence[FrameType], uses_cpu: bool) -> tuple[bool, int | None]:
         """Whether the program may be working, and the number of its wait for a device, if any."""
         return uses_cpu, None
+
+    def is_waiting(self, frames: Sequence[FrameType]) -> bool:
+        """A quick look at whether the program is inside a call that may wait for other hosts."""
+        return False
+
+    def on_compile(self, begin: Callable[[], None] | None, end: Callable[[], None] | None) -> None:
+        """Has these called around each compilation that this thread makes."""

@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from cluster.backends import jax_compiles
 from cluster.backends.backend import Backend
 from cluster.backends.jax_device import JaxMeshDevice
 from cluster.backends.jax_system import places_of
-from cluster.backends.jax_waits import XlaWatch
+from cluster.backends.jax_waits import XlaWatch, is_in_jax
 from cluster.backends.virtual import Place
 from cluster.checkpoint.leaves.handler import LeafHandler
 from cluster.checkpoint.leaves.jax_leaves import JaxLeaves, is_key, open_pytree
@@ -26,7 +27,7 @@ from cluster.spmd import MeshDevice
 class JaxBackend(Backend):
     """`devices` are those of the whole job, by host."""
 
-    splits_evenly = True
+    splits_evenly = has_hidden_waits = True
 
     def __init__(self, devices: Sequence[Any]) -> None:
         self._devices = devices
@@ -67,6 +68,12 @@ class JaxBackend(Backend):
 
     def look(self, frames: Sequence[FrameType], uses_cpu: bool) -> tuple[bool, int | None]:
         return self._watch.look(frames, uses_cpu)
+
+    def is_waiting(self, frames: Sequence[FrameType]) -> bool:
+        return bool(frames) and is_in_jax(frames[-1])
+
+    def on_compile(self, begin: Callable[[], None] | None, end: Callable[[], None] | None) -> None:
+        jax_compiles.calls.begin, jax_compiles.calls.end = begin, end
 
 
 def _open_result(node: Any) -> nests.Opened | None:

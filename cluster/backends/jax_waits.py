@@ -12,6 +12,9 @@ import jax
 
 from cluster.core.callers import is_in
 
+_MOST_PLACES = 10_000
+_places: dict[object, bool] = {}
+
 
 class XlaWatch:
     """A program that gets anywhere makes new arrays, and that tells one wait from the next."""
@@ -39,6 +42,15 @@ class XlaWatch:
         if any(map(_is_pending, live.values())) or (self._is_on_cpu and _calls_jax(frames[-1])):
             return not self._is_on_cpu, self._changes  # an accelerator's work cannot be seen
         return uses_cpu, None
+
+
+def is_in_jax(frame: FrameType) -> bool:
+    """`_calls_jax`, which is slow, remembered for each place in the code."""
+    if (place := (frame.f_code, frame.f_lasti)) not in _places:
+        if len(_places) > _MOST_PLACES:
+            _places.clear()
+        _places[place] = _calls_jax(frame)
+    return _places.get(place, False)
 
 
 def _is_pending(array: Any) -> bool:

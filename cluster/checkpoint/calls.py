@@ -74,7 +74,7 @@ def export(
         job = exporting.Export.of(ranks.path_to_save(folder), dtype, max_shard_size)
     request = SaveRequest(os.path.join(job.folder, exporting.SCRATCH), is_scratch=True)
     _save_and_wait(ranks, request, state, rename, job)
-    with collectives(ranks) as collective:
+    with ranks.saver.observer.saving(), collectives(ranks) as collective:
         convert = partial(ranks.disks.at_home, job.folder, job.run)
         collective.on_first(f"export({job.folder!r})", convert)
 
@@ -111,8 +111,10 @@ def restore_path(ranks: SaveGroup, path: PathLike, like: Any, options: Options) 
     with preparing(ranks):
         ranks.saver.wait()
         source = ranks.path_to_restore(path)
-    with collectives(ranks) as group:
-        return restore_from(ranks, group, source, like, options)
+    with ranks.saver.observer.restoring(), collectives(ranks) as group:
+        state = restore_from(ranks, group, source, like, options)
+    ranks.saver.observer.restored(source, None)
+    return state
 
 
 @no_full_collections()
@@ -152,16 +154,19 @@ def _save_and_wait(
 
 
 def _start(ranks: SaveGroup, request: SaveRequest, take: Callable[[], Snapshot]) -> SaveHandle:
-    with preparing(ranks):
-        ranks.saver.make_way(request)  # first, so that two snapshots never exist at once
-    group = ranks.for_save()
-    try:
-        snapshot = take()
-        ranks.join_save(group, request.signature, snapshot)
-    except BaseException as error:
-        group.leave(error)
-        raise
-    return ranks.saver.start(group, ranks, snapshot, request)
+    if not request.is_scratch:
+        ranks.saver.observer.save_started(request.prefix, request.step)
+    with ranks.saver.observer.saving():
+        with preparing(ranks):
+            ranks.saver.make_way(request)  # first, so that two snapshots never exist at once
+        group = ranks.for_save()
+        try:
+            snapshot = take()
+            ranks.join_save(group, request.signature, snapshot)
+        except BaseException as error:
+            group.leave(error)
+            raise
+        return ranks.saver.start(group, ranks, snapshot, request)
 
 
 def _snapshot(

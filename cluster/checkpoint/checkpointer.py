@@ -117,7 +117,7 @@ class Checkpointer:
             is_plain = step is None and rename is None and not cast and missing == "error"
             options = Options(rename, cast, missing, is_exact=is_plain)
             self._ranks.saver.wait()
-        with collectives(self._ranks) as group:
+        with self._ranks.saver.observer.restoring(), collectives(self._ranks) as group:
             restored = Resume(self._ranks, group, self._spec, like, options).run(step)
             if step is None:
                 stage = Stage.RESUMED if is_plain else Stage.READ_PART
@@ -136,6 +136,7 @@ class Checkpointer:
         """
         if not (timeout is None or (isinstance(timeout, int | float) and timeout >= 0)):
             raise InvalidArgumentError(f"`timeout` is a number of seconds or None, not {timeout!r}")
+        self._ranks.saver.observer.watching(self.directory)
         return self._watch(timeout)
 
     def close(self) -> None:

@@ -89,6 +89,7 @@ class Resume:
         for _ in range(MOST_RACES):
             if not past.prefixes:
                 self._check_first_start(past)
+                self._ranks.saver.observer.restored(None, 0)
                 return 0, self._like
             outcome = self._newest_sound(past)
             if not isinstance(outcome, History):
@@ -129,7 +130,7 @@ class Resume:
         options = self._for_orbax(prefix) if prefix in past.orbax else self._options
         state = restore_from(self._ranks, self._group, prefix, self._like, options)
         self._say(logging.INFO, f"restored {prefix}")
-        self._ranks.saver.last_checkpoint = prefix
+        self._ranks.saver.observer.restored(prefix, past.step_at(prefix))
         return state
 
     def _for_orbax(self, step: str) -> Options:

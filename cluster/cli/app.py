@@ -7,9 +7,11 @@ import typer
 
 from cluster.cli.ckpt import ckpt
 from cluster.cli.graph import graph
+from cluster.cli.logs import logs
 from cluster.cli.new import new
 from cluster.cli.reporting import reporting_errors
 from cluster.cli.run import run
+from cluster.cli.show import show
 from cluster.cli.status import status
 from cluster.cli.submit import submit
 from cluster.cli.topology import topology
@@ -21,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # usage errors quote what the user typed
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_COMMANDS: list[Callable[..., None]] = [new, run, submit, status, topology]
+_COMMANDS: list[Callable[..., None]] = [new, run, submit, status, show, logs, topology]
 for command in _COMMANDS:
     app.command()(reporting_errors(command))
 app.add_typer(ckpt)

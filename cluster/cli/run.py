@@ -29,9 +29,13 @@ def run(
     refuse_shadowing(Path.cwd())  # Ray puts the driver's folder on the workers' path
     show_progress()
     with _unwinding_on_sigterm():
-        from cluster.job.job import start
+        from cluster.cli.live import watching
+        from cluster.job.job import launch, paths_of
+        from cluster.job.telemetry import Telemetry
 
-        with start(config, address=address) as job:
+        paths = paths_of(config)
+        telemetry = Telemetry(config, paths, by_command=True)
+        with watching(telemetry), launch(config, paths, telemetry, address, False) as job:
             job.run_program()
 
 

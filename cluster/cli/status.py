@@ -1,12 +1,15 @@
 """`podslice status`."""
 
 import os
-from json import dumps
-from typing import Annotated, Any
+from json import dumps, loads
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from cluster.cli.reporting import printable
+
+if TYPE_CHECKING:
+    from cluster.record.status import Status
 
 
 def status(
@@ -20,13 +23,13 @@ def status(
     json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show each running job's generation, hosts, last checkpoint and whom it waits for."""
-    from cluster.job.status import on_cluster, on_this_machine
+    from cluster.job.status import encode, on_cluster, on_this_machine
 
     address = address or os.environ.get("RAY_ADDRESS")
     jobs = on_this_machine() if address in (None, "", "local") else on_cluster(str(address))
-    jobs.sort(key=lambda job: job["id"])
+    jobs.sort(key=lambda job: job.id)
     if json:
-        print(dumps(jobs, indent=2))
+        print(dumps([loads(encode(job)) for job in jobs], indent=2))
     elif jobs:
         print("\n\n".join("\n".join(map(printable, _lines(job))) for job in jobs))
     elif address:
@@ -35,15 +38,19 @@ def status(
         print("No job's driver runs on this machine. For a cluster, give --address HOST:PORT.")
 
 
-def _lines(job: dict[str, Any]) -> list[str]:
+def _lines(job: "Status") -> list[str]:
+    from cluster.cli.run_text import progress
+
     return [
-        "{name}: {state}, generation {generation} (driver process {driver_pid})".format_map(job),
+        f"{job.name}: {job.state}, generation {job.generation} (driver process {job.driver_pid})",
+        *([f"  {progress(job)}"] if job.step is not None else []),
         *(
-            f"  host {host['index']}: process {host['pid']} on {host['address']} "
-            f"(node {host['node'][:8]}, {host['platform']})"
-            for host in job["hosts"]
+            f"  host {host.index}: process {host.pid} on {host.address} "
+            f"(node {host.node[:8]}, {host.platform})"
+            for host in job.hosts
         ),
-        f"  last checkpoint: {job['last_checkpoint'] or 'none yet'}",
-        f"  waiting for: {job['waiting_for'] or 'nobody'}",
-        *(f"  restart {number}: {cause}" for number, cause in enumerate(job["restarts"], 1)),
+        f"  last checkpoint: {job.last_checkpoint or 'none yet'}",
+        f"  waiting for: {job.waiting_for or 'nobody'}",
+        *(f"  restart {number}: {cause}" for number, cause in enumerate(job.restarts, 1)),
+        *([f"  record: {job.record}"] if job.record else []),
     ]

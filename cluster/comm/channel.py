@@ -47,6 +47,7 @@ class Channel(Group):
         self._calls: deque[Call] = deque(maxlen=_CALLS_REMEMBERED)
         self._sequence = 0
         self.waiting_in: Call | None = None
+        self.waited = 0.0  # seconds, for other hosts
         self._broken: Error | None = None
         self._surveys: dict[int, str] = {}
         self._surveying = threading.Lock()
@@ -60,11 +61,12 @@ class Channel(Group):
             return {}
         sequence = self._post(signature, sends)
         senders = {(self.rank - 1) % self.size, *sources}
-        self.waiting_in = self._calls[-1]
+        self.waiting_in, began = self._calls[-1], time.monotonic()
         try:
             arrived = self._mailbox.take((self.run, self.name, sequence), signature, senders)
         finally:
             self.waiting_in = None
+            self.waited += time.monotonic() - began
         if any(message.signature != signature for message in arrived.values()):
             self._broken = self._disagreement(sequence)
             raise self._broken

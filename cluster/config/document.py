@@ -25,6 +25,8 @@ _SCALARS: tuple[tuple[str, Callable[[str], object]], ...] = (
     (r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)", lambda text: float(text.replace(".", ""))),
 )
 DIRECTORY: KeyPath = ("checkpoints", "directory")
+OUTPUT: KeyPath = ("output",)
+FOLDERS = (DIRECTORY, OUTPUT)
 VARIABLE_SECTIONS = (("runtime_env", "env_vars"), ("env",))  # the later one wins
 _SECTIONS_WITH_DOTTED_KEYS = (*VARIABLE_SECTIONS, ("resources",))
 
@@ -35,7 +37,7 @@ def _is_verbatim(path: KeyPath) -> bool:
 
 def _resolve(text: str, path: KeyPath = ()) -> object:
     """What an unquoted value means at `path`."""
-    is_folder = path == DIRECTORY and not re.fullmatch(_NULL, text)
+    is_folder = path in FOLDERS and not re.fullmatch(_NULL, text)
     if _is_verbatim(path) or is_folder:
         return text
     return next((read(text) for form, read in _SCALARS if re.fullmatch(form, text)), text)

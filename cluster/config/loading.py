@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from pydantic import ValidationError
 
 from cluster.config import naming
-from cluster.config.document import DIRECTORY, VARIABLE_SECTIONS, Document
+from cluster.config.document import DIRECTORY, FOLDERS, VARIABLE_SECTIONS, Document
 from cluster.config.explaining import explain
 from cluster.config.models import JobConfig
 from cluster.config.origin import Origin
@@ -45,12 +45,10 @@ class Draft:
         for key, value in keys.items():
             self._document.put((key,), value, Place(f"keyword {key}", is_override=True))
 
-    @property
-    def directory_file(self) -> Path | None:
-        """The launch file, if it gives `checkpoints.directory` and nothing has replaced that."""
-        document = self._document
-        is_kept = not document.place_of(DIRECTORY).is_override
-        return self._origin.directory_file if is_kept and document.get(DIRECTORY) else None
+    def file_of(self, folder: KeyPath) -> Path | None:
+        """The launch file, if it gives one of the FOLDERS and nothing has replaced that."""
+        is_kept = not self._document.place_of(folder).is_override
+        return self._origin.files.get(folder) if is_kept and self._document.get(folder) else None
 
     def check(self, *, require_variables: bool = True) -> JobConfig:
         """Without `require_variables`, an unset `${VARIABLE}` stays as it is written."""
@@ -76,7 +74,8 @@ class Draft:
             raise refusal(*problems, *explain(error, document)) from None
         if problems:
             raise refusal(*problems)
-        config._origin = Origin(folder, default, self.directory_file, expansions, scope.used)
+        files = {path: file for path in FOLDERS if (file := self.file_of(path))}
+        config._origin = Origin(folder, default, files, expansions, scope.used)
         return config
 
 
@@ -105,7 +104,7 @@ def _open(source: object) -> tuple[Document, Origin]:
     document.read_yaml(read_text(path, place))
     folder = path.absolute().parent.resolve()
     name = folder_safe(naming.default_name(path, folder))
-    return document, Origin(folder, name, folder / path.name)
+    return document, Origin(folder, name, dict.fromkeys(FOLDERS, folder / path.name))
 
 
 def _reopen(config: JobConfig) -> tuple[Document, Origin]:
@@ -116,15 +115,15 @@ def _reopen(config: JobConfig) -> tuple[Document, Origin]:
         origin = replace(origin, default_name=document.data.pop("name"))
     for path, (template, *forms) in origin.expansions.items():
         if document.get(path) not in forms:
-            origin = replace(origin, directory_file=None) if path == DIRECTORY else origin
+            origin = replace(origin, files={k: v for k, v in origin.files.items() if k != path})
         elif template != document.get(path):
             document.put(path, template)
     return document, origin
 
 
 def _expand(document: Document, scope: Scope) -> dict[KeyPath, Expansion]:
-    """Expands the directory and the variables in place. The model reports what is not text."""
-    paths = [DIRECTORY]
+    """Expands the folders and the variables in place. The model reports what is not text."""
+    paths = list(FOLDERS)
     for section in VARIABLE_SECTIONS:
         if isinstance(variables := document.get(section), Mapping):
             paths += [(*section, name) for name in variables]
@@ -135,7 +134,7 @@ def _expand(document: Document, scope: Scope) -> dict[KeyPath, Expansion]:
             continue
         name, text = str(path[-1]), str(value)
         try:
-            found = scope.directory(text) if path == DIRECTORY else scope.variable(name, text)
+            found = scope.directory(text) if path in FOLDERS else scope.variable(name, text)
         except ValueError as error:
             document.problems.append(Problem(document.place_of(path), str(error), path))
             if len(document.problems) > MAX_SHOWN:

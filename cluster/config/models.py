@@ -118,6 +118,7 @@ class JobConfig(Section):
     program: values.Code | None = None
     args: dict[str, Any] = {}
     checkpoints: CheckpointsConfig | None = None
+    output: values.Filled | None = None
     restarts: values.Count = 0
     init_timeout: values.Seconds = 300.0
     hang_timeout: values.Seconds = 1800.0

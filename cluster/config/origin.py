@@ -11,6 +11,6 @@ from cluster.config.templates import Expansion
 class Origin:
     folder: Path = field(default_factory=Path.cwd)
     default_name: str | None = None  # None if a name was given
-    directory_file: Path | None = None  # the launch file, if it gave checkpoints.directory
+    files: dict[KeyPath, Path] = field(default_factory=dict)  # the launch file, by folders it gave
     expansions: dict[KeyPath, Expansion] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict, repr=False)  # that those used

@@ -34,6 +34,16 @@ def byte_size(size: float) -> str:
     return f"{size:.1f} {unit}"
 
 
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min {rest} s"
+
+
 def by_host(texts: Mapping[int, str], form: str) -> str:
     """One `form` for each distinct text, with the hosts that have it."""
     hosts_by_text: dict[str, list[int]] = {}

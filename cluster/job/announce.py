@@ -1,4 +1,4 @@
-"""Says what a job has come up on."""
+"""What the driver logs of a job: what it has come up on, and its events."""
 
 import logging
 
@@ -6,8 +6,11 @@ from cluster.config import JobConfig
 from cluster.core import wording
 from cluster.core.topology import Topology, describe
 from cluster.eager.threads import Threads
+from cluster.record import events
+from cluster.record.stragglers import slowness
 
 log = logging.getLogger("podslice")
+_MOST_FILES_NAMED = 10
 
 
 def announce(config: JobConfig, topology: Topology, threads: set[Threads]) -> None:
@@ -21,3 +24,38 @@ def announce(config: JobConfig, topology: Topology, threads: set[Threads]) -> No
     log.info("%s is up%s on %s, with the mesh %s", config.name, backend, where, axes)
     if not backend:
         log.info("each host has %s", ", or ".join(sorted(map(str, threads))))
+
+
+class Announcer:
+    """The listener that speaks for the console, through the logger `podslice`."""
+
+    def __init__(self) -> None:
+        self._left: dict[str, None] = {}
+        self._most_left = 0
+
+    def __call__(self, event: events.Event) -> None:
+        match event:
+            case events.Logged(level, text, _, host):
+                log.log(level, "%s%s", f"[host {host}] " if host else "", text)
+            case events.Preempted(kind, reason) if kind != "driver_sigterm":
+                log.warning("%s: should_stop() is now true", reason)
+            case events.Restarted(cause, details, number, allowed):
+                what = f"restart {number} of {allowed}"
+                if number is None:
+                    what = "moving to other nodes, which uses no restart"
+                again = "The new hosts have no variables; the program runs again"
+                log.warning("%s", f"{what}: {cause}. {again}\n{details}".rstrip())
+            case events.SlowHost():
+                log.warning("%s", slowness(event))
+            case events.FilesLeft(names, count):
+                self._left |= dict.fromkeys(names)
+                self._most_left = max(self._most_left, count, len(self._left))
+            case events.JobEnded() if self._left:
+                names = list(self._left)[:_MOST_FILES_NAMED]
+                more = self._most_left - len(names)
+                log.warning(
+                    "Ray deletes this job's working folder, and with it what the program wrote "
+                    "there: %s%s. To keep files, write them under worker.output_dir",
+                    wording.some(names, len(names)),
+                    f" and {more:,} more" if more else "",
+                )

@@ -33,7 +33,8 @@ from cluster.job.local_ray import draining_nodes
 from cluster.job.monitor import Member, Monitor
 from cluster.job.output import Relay
 from cluster.job.placement import Reservation, reserve
-from cluster.job.status import Status
+from cluster.job.telemetry import Telemetry
+from cluster.record import events
 from cluster.runtime.host_config import HostConfig
 from cluster.runtime.paths import Paths
 
@@ -68,12 +69,18 @@ class Attempt:
         paths: Paths,
         holder: Holder,
         number: int,
-        status: Status,
+        telemetry: Telemetry,
+        status_file: str,
         deadline: float,
     ) -> None:
         self.has_losses = False  # whether a process is known to be dead or frozen
         self.nodes: list[str] = []
-        self._status, self._deadline, self._timeout = status, deadline, config.init_timeout
+        self._telemetry, self._publish = telemetry, telemetry.events.publish
+        self._status_file, self._deadline, self._timeout = (
+            status_file,
+            deadline,
+            config.init_timeout,
+        )
         self._driver_node = ray.get_runtime_context().get_node_id()
         self._asked, self._holder, self._name = config, holder, holder.id
         self._stem = f"podslice-{self._name}-{number}-{uuid.uuid4().hex[:4]}"
@@ -94,10 +101,10 @@ class Attempt:
         options = {"name": self._name, "namespace": system.NAMESPACE, "scheduling_strategy": here}
         with _refusals_explained():  # its commits need the workers' credentials and packages
             made = _System.options(num_cpus=0, runtime_env=_runtime_env(self._asked), **options)
-            return self._own(made.remote(self._status.file))
+            return self._own(made.remote(self._status_file))
 
     def _tell_of_lack(self, lack: str) -> None:
-        self._status.update(waiting_for=lack)
+        self._publish(events.Waiting(lack))
         self.system  # noqa: B018  (`podslice status` asks it)
 
     def _start(self, config: JobConfig, paths: Paths) -> None:
@@ -105,6 +112,7 @@ class Attempt:
         self._cleanup.callback(fence.close)
         reserved = reserve(config, self._deadline, self._tell_of_lack)
         self._cleanup.callback(reserved.release)
+        self._publish(events.Reserved())
         self.config = config = reserved.config
         self.nodes = [node["NodeID"] for node in reserved.nodes]
 
@@ -122,7 +130,10 @@ class Attempt:
             server = self._own(_start_file_server(config, self._driver_node))
             link = file_server.RayFileServer(server, config.hang_timeout)
         pids = self._wait("the process", [actor.pid.remote() for actor in workers])
-        self.relay = Relay(workers, stems, self.nodes)
+        staging = str(logs_folder() / f"{self._stem}.files")
+        output_plan, collector = self._telemetry.plan_outputs(staging, server is None)
+        self._cleanup.callback(collector.close)
+        self.relay = Relay(workers, stems, self.nodes, self._publish, collector)
         self._cleanup.callback(self.relay.close)
         own = HostConfig.of(config)
         order = self._order_hosts(workers, reserved, own.hardware)
@@ -133,7 +144,7 @@ class Attempt:
         # One machine may run several of Ray's nodes.
         machines = [(node["NodeManagerHostname"], node["NodeManagerAddress"]) for node in nodes]
         crowd, addresses = Counter(machines), transport.Addresses(self._stem, order)
-        shared = (self._name, ray.put(own), paths, addresses)
+        shared = (self._name, ray.put(own), paths, addresses, output_plan)
         site = transport.DriversNode(self.system, link)
         joining = [
             actor.join.remote(*shared, site, host, crowd[machines[host]])
@@ -147,21 +158,15 @@ class Attempt:
         topology, system_pid = self._initialize(workers, saves)
         members = [Member(workers[i], self.nodes[i], pids[order[i]]) for i in range(len(order))]
         coordinator = Member(self.system, self._driver_node, system_pid)
-        self.monitor = Monitor(members, coordinator, config, self._status.update)
+        self.monitor = Monitor(members, coordinator, config, self._publish)
         self._cleanup.callback(self.monitor.close)
         self.relay.bypass(self.monitor.silent)
-        self._status.update(
-            hosts=[
-                {
-                    "index": host,
-                    "pid": pids[bundle],
-                    "node": nodes[host]["NodeID"],
-                    "address": nodes[host]["NodeManagerAddress"],
-                    "platform": "virtual" if config.platform == "cpu" else config.platform,
-                }
-                for host, bundle in enumerate(order)
-            ]
-        )
+        platform = "virtual" if config.platform == "cpu" else config.platform
+        hosts = [
+            events.HostInfo(host, each.pid, each.node, nodes[host]["NodeManagerAddress"], platform)
+            for host, each in enumerate(members)
+        ]
+        self._publish(events.AttemptReady(hosts))
         announce(config, topology, set(threads))
 
     def _order_hosts(
@@ -206,7 +211,7 @@ class Attempt:
         waiting = {call: host for host, call in enumerate(calls)}
         while waiting:
             hosts = wording.numbered("host", waiting.values())
-            self._status.update(waiting_for=f"{what} of {hosts} to start")
+            self._publish(events.Waiting(f"{what} of {hosts} to start"))
             patience = min(_NOTICE_SECONDS, self._deadline - time.monotonic())
             for host, ready in as_finished(dict(waiting), patience):
                 del waiting[ready]
@@ -272,7 +277,7 @@ class Attempt:
             ).remote(): number
             for number, node in enumerate(set(self.nodes) - {self._driver_node, *draining_nodes()})
         }
-        self._status.update(waiting_for="Ray to tell which nodes are alive")
+        self._publish(events.Waiting("Ray to tell which nodes are alive"))
         for _ in as_finished(roll_call, _VERDICT_SECONDS):
             pass
         return not {node["NodeID"] for node in ray.nodes() if node["Alive"]}.issuperset(self.nodes)

@@ -1,19 +1,15 @@
 """Puts the hosts' output on the driver's terminal, as each host's own would have shown it."""
 
-import logging
 import re
 import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass
 
-from actors.output import RECORD_MARK
-
-log = logging.getLogger("podslice")
 _LONGEST_LINE = 1 << 20  # a longer one is shown in pieces
 _UNENDED_SECONDS = 0.5  # the rest of a line is usually on its way
 # Gloo's threads print their phrases one by one, so its lines come mixed up.
-_LIBRARY_NOISE = re.compile(
+LIBRARY_NOISE = re.compile(
     rb":(?:actor_name|task_name|job_id):|\[Gloo\] Rank "
     rb"|[0-9]*(?: is connected to [0-9]*)* (?:peer ranks\. )+Expected number of connected peer"
     rb"|[0-9]*Expected number of connected peer ranks is"
@@ -55,7 +51,7 @@ class Console:
 
     def show_unended(self, stream: Stream) -> None:
         text, began = stream.unended, stream.began
-        if not text or began is None or RECORD_MARK[:1] in text or _LIBRARY_NOISE.match(text):
+        if not text or began is None or LIBRARY_NOISE.match(text):
             return
         if b"\r" in text or time.monotonic() - began >= _UNENDED_SECONDS:
             stream.began = None
@@ -67,14 +63,8 @@ class Console:
             self._line(stream, line)
 
     def _line(self, stream: Stream, line: bytes) -> None:
-        text, is_record, record = line.partition(RECORD_MARK)
-        if (text or not is_record) and not _LIBRARY_NOISE.match(text):
-            self._draw(stream, text, end="\n")
-        if is_record:
-            self._break()
-            level, _, message = record.decode(errors="replace").partition(" ")
-            prefix = self._prefix(stream) if stream.host else ""
-            log.log(int(level), "%s%s", prefix, message.replace("\f", "\n"))
+        if not LIBRARY_NOISE.match(line):
+            self._draw(stream, line, end="\n")
 
     def _draw(self, stream: Stream, line: bytes, end: str = "") -> None:
         prefix = self._prefix(stream)
@@ -85,12 +75,12 @@ class Console:
             # The bars of several hosts share one line, which would else scroll at each redraw.
             are_bars = "\r" in self._shown and text.startswith("\r") and not end
             if self._open is not stream and not are_bars:
-                self._break()
+                self.break_line()
             new = text if self._open is None or text.startswith("\r") else f"\r{text}"
         self._open, self._shown = (None, "") if end else (stream, text)
         _print(new + end, stream)
 
-    def _break(self) -> None:
+    def break_line(self) -> None:
         if self._open is not None:
             _print("\n", self._open)
         self._open, self._shown = None, ""

@@ -8,10 +8,9 @@ import copy
 import logging
 import threading
 import time
-import uuid
 from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -27,9 +26,12 @@ from cluster.job.connection import connect
 from cluster.job.failure_policy import Cause, Decision, Fault, decide, prevailing
 from cluster.job.monitor import terminated
 from cluster.job.ray_gang import RayGang
+from cluster.job.ray_metrics import RayMetrics
 from cluster.job.shipping import Shipper
 from cluster.job.signals import Stopped, exit_if_head_goes, on_sigterm
-from cluster.job.status import Status
+from cluster.job.status import StatusFile
+from cluster.job.telemetry import Telemetry, faulted
+from cluster.record import events
 from cluster.runtime.paths import Paths
 from cluster.runtime.work import Work
 
@@ -87,14 +89,16 @@ class _Abandoned(Exception):
 
 
 class Controller(RayGang):
-    def __init__(self, config: JobConfig, paths: Paths, address: str | None) -> None:
+    def __init__(
+        self, config: JobConfig, paths: Paths, address: str | None, telemetry: Telemetry
+    ) -> None:
         self._asked, self._paths = config, paths
+        self._telemetry, self._publish = telemetry, telemetry.events.publish
         self._attempt: Attempt | None = None
         self._attempts = self._restarts = 0
-        self._causes: list[str] = []  # of each new attempt, whether or not it used a restart
         self._stop = _SIGTERM if _unheeded.is_set() else None
         self._lock, self._closed = threading.RLock(), threading.Event()
-        name = f"{config.job_name}-{uuid.uuid4().hex[:12]}"
+        name = telemetry.id
         self._holder = Holder.here(name, f"the job {config.name!r}")
         super().__init__(name, Shipper(str(config.folder), bool(config.program), []), config)
         with ExitStack() as cleanup:
@@ -102,8 +106,15 @@ class Controller(RayGang):
             working_dir = config.folder if config.program else None
             self._connection = cleanup.enter_context(connect(address, working_dir=working_dir))
             self._head = ray.get_runtime_context().gcs_address
-            self._status = Status(logs_folder(), name, config.name)
-            cleanup.callback(self._status.close)
+            self._status = cleanup.enter_context(
+                closing(StatusFile(logs_folder(), telemetry.status))
+            )
+            listeners: list[events.Listener] = [self._status]
+            if not self._connection.is_private:  # which exports none
+                listeners.append(RayMetrics(telemetry.status, telemetry.ledger))
+            for listener in listeners:
+                telemetry.events.listen(listener)
+                cleanup.callback(telemetry.events.unlisten, listener)
             self._current()
             self._cleanup = cleanup.pop_all()
 
@@ -171,14 +182,15 @@ class Controller(RayGang):
                 if self._stop is not None:
                     return Stopping(None, self._stop)
                 self._attempts += 1
-                self._status.update(state="starting", generation=self._attempts, hosts=[])
+                self._publish(events.AttemptStarted(self._attempts))
                 try:
                     attempt = Attempt(
                         self._asked,
                         self._paths,
                         self._holder,
                         self._attempts,
-                        self._status,
+                        self._telemetry,
+                        self._status.path,
                         deadline,
                     )
                 except LostError as loss:
@@ -187,12 +199,12 @@ class Controller(RayGang):
                     return self._after(None, fault, deadline if is_free else None)
                 self._attempt, self._system, self.config = attempt, attempt.system, attempt.config
                 self._shipper.nodes = set(attempt.nodes)
-                self._status.update(state="idle", waiting_for=None)
             return Running(self._attempt)
 
     def _run(self, attempt: Attempt, work: Work) -> State:
         if self._stop is not None:
             return Stopping(attempt, self._stop)
+        self._publish(events.ProgramStarted())
         try:
             report = self._take_turn_of(attempt, [work] * len(attempt.nodes), may_interrupt=True)
         except _Abandoned as run:
@@ -205,7 +217,9 @@ class Controller(RayGang):
             return self._after(attempt, Fault(Cause.PROGRAM_ERROR, outcome.failure.located()))
         if outcome.left_early and (notice := attempt.monitor.notice) is not None:
             return self._after(attempt, notice)
-        return Finished(self._results(report))
+        results = self._results(report)
+        self._publish(events.ProgramReturned())
+        return Finished(results)
 
     def _after(self, attempt: Attempt | None, met: Fault, deadline: float | None = None) -> State:
         """The state that a fault leads to."""
@@ -214,6 +228,7 @@ class Controller(RayGang):
         fault = prevailing(met, self._stop, attempt.monitor.notice if attempt else None) or met
         if fault is not met and met.cause in (Cause.PROGRAM_ERROR, Cause.HANG):
             log.warning("after %s came %s: %s", fault, type(met.error).__name__, met)
+        self._publish(faulted(fault.kind, fault.error))
         if attempt is not None and met.cause in (Cause.DEATH, Cause.FREEZE):
             attempt.has_losses = True
         match decide(fault.cause, self._asked.restarts - self._restarts):
@@ -225,15 +240,11 @@ class Controller(RayGang):
                 return Restarting(attempt, fault, decision, deadline)
 
     def _announce(self, fault: Fault, decision: Decision) -> None:
-        what = "moving to other nodes, which uses no restart"
-        if decision is Decision.RESTART:
-            self._restarts += 1
-            what = f"restart {self._restarts} of {self._asked.restarts}"
+        uses_one = decision is Decision.RESTART
+        self._restarts += uses_one
         cause, _, details = str(fault).partition("\n")
-        again = "The new hosts have no variables; the program runs again"
-        log.warning("%s", f"{what}: {cause}. {again}\n{details}".rstrip())
-        self._causes.append(cause)
-        self._status.update(state="restarting", restarts=list(self._causes))
+        number = self._restarts if uses_one else None
+        self._publish(events.Restarted(cause, details, number, self._asked.restarts))
 
     def _restart(self, state: Restarting) -> State:
         attempt = state.attempt
@@ -291,7 +302,6 @@ class Controller(RayGang):
     ) -> system.RunReport:
         if (earlier := attempt.monitor.fault) is not None and earlier.cause is Cause.HANG:
             attempt.monitor.fault = None
-        self._status.update(state="running")
         call = None
         try:
             call = self._begin_turn(work)
@@ -307,8 +317,6 @@ class Controller(RayGang):
             attempt.release_hosts()
             attempt.relay.catch_up()
             raise
-        finally:
-            self._status.update(state="idle")
         sizes = {host: each.output_sizes for host, each in report.outcome.heard.items()}
         attempt.relay.catch_up(sizes if report.outcome.failure is None else None)
         return report
@@ -323,7 +331,7 @@ class Controller(RayGang):
             if is_over:
                 return
             if self._stop is not None:
-                monitor.ask_to_leave(self._stop)
+                monitor.give_notice(self._stop)
             # On a node that is being drained, a deaf program may still reach its next save.
             if not may_interrupt or monitor.notice is None or monitor.notice.cause is Cause.DRAIN:
                 continue

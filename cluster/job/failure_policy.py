@@ -30,6 +30,10 @@ class Fault:
     cause: Cause
     error: Exception  # what is raised if the job fails
 
+    @property
+    def kind(self) -> str:
+        return self.cause.name.lower()
+
     def __str__(self) -> str:
         return str(self.error)
 

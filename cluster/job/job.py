@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, Self
@@ -16,6 +17,7 @@ from cluster.core.dtypes import Array
 from cluster.core.errors import FailedPreconditionError, InvalidArgumentError
 from cluster.core.topology import Topology
 from cluster.job.announce import announce
+from cluster.job.telemetry import Telemetry
 from cluster.layout import Layout, Mesh
 from cluster.layout.choose import ShardingRules
 from cluster.layout.hosts import Hosts
@@ -49,8 +51,9 @@ class Gang(Protocol):
 class Job:
     """A running job. It can be passed to Ray tasks and actors; only the original can close it."""
 
-    def __init__(self, gang: Gang, paths: Paths) -> None:
+    def __init__(self, gang: Gang, paths: Paths, telemetry: Telemetry) -> None:
         self._gang, self._home, self._closed = gang, paths.home, False
+        self._telemetry: Telemetry | None = telemetry  # a copy has none
         self._is_storage_checked = False
         self._topologies: dict[int, Topology] = {}
 
@@ -73,8 +76,13 @@ class Job:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is not None and self._telemetry is not None:
+            self._telemetry.note_failure(error)
         self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_telemetry": None}
 
     def __repr__(self) -> str:
         return f"<Job {self.config.name!r} on {self.mesh}{', closed' if self._closed else ''}>"
@@ -93,6 +101,8 @@ class Job:
         """Run the launch file's `program` with its `args`."""
         if self.config.program is None:
             raise InvalidArgumentError("the job has no program: add `program: train.py:main`")
+        if self._telemetry is not None:
+            self._telemetry.note_program()
         return self._run_users(work.program)
 
     def put(self, name: str, array: Any, sharding: Sequence[str | None] = ()) -> None:
@@ -135,12 +145,17 @@ class Job:
         """Wait for saves under way, then free everything. A repeat does nothing."""
         was_closed, self._closed = self._closed, True
         if not was_closed:
-            self._gang.close()
+            with closing(self._telemetry) if self._telemetry else nullcontext():
+                self._gang.close()
 
     def _run_users(self, task: Callable[..., Any], *arguments: Any) -> list[Any]:
         if not self._is_storage_checked and self.config.checkpoints is not None:
             task, arguments = work.checked_first, (task, *arguments)
-        results = self._open().run_users(partial(task, *arguments))
+        gang, telemetry = self._open(), self._telemetry
+        with telemetry.noting_failure() if telemetry else nullcontext():
+            results = gang.run_users(partial(task, *arguments))
+        if telemetry is not None:
+            telemetry.note_result(results)
         self._is_storage_checked = True
         return results
 
@@ -171,20 +186,42 @@ def start(
     With `in_process` there is no Ray: the hosts are threads of this process.
     """
     config = load_config(config)
+    if in_process:
+        _refuse_without_ray(config, address)
+    paths = paths_of(config)
+    return launch(config, paths, Telemetry(config, paths), address, in_process)
+
+
+def paths_of(config: JobConfig) -> Paths:
+    """It refuses a checkpoint directory that would not last, before Ray starts."""
     paths = Paths(str(config.folder), str(Path.home()), config.name, config.is_named)
     if config.checkpoints is not None:
-        paths.for_saving(config.checkpoints.directory)  # a refusal comes before Ray starts
+        paths.for_saving(config.checkpoints.directory)
         paths.announce(config.checkpoints.directory)
-    if not in_process:
-        from cluster.job.controller import Controller
+    if config.output is not None:
+        paths.announce(config.output)
+    return paths
 
-        job = Job(Controller(escaped_for_ray(config), paths, address), paths)
-        job.topology  # noqa: B018  (so that it can still be read once the job is closed)
-        return job
-    _refuse_without_ray(config, address)
-    gang = ThreadGang(config.with_hosts(config.host_count), paths)
-    job = Job(gang, paths)
-    announce(gang.config, job.topology, {host.threads for host in gang.hosts})
+
+def launch(
+    config: JobConfig, paths: Paths, telemetry: Telemetry, address: str | None, in_process: bool
+) -> Job:
+    """`start`, for a caller that listens to the job's events from its first."""
+    with ExitStack() as cleanup, telemetry.noting_failure():
+        cleanup.callback(telemetry.close)
+        if in_process:
+            sized = config.with_hosts(config.host_count)
+            gang = ThreadGang(sized, paths, telemetry.events, telemetry.plan_outputs)
+            job = Job(gang, paths, telemetry)
+            announce(sized, job.topology, {host.threads for host in gang.hosts})
+        else:
+            from cluster.job.controller import Controller
+
+            job = Job(
+                Controller(escaped_for_ray(config), paths, address, telemetry), paths, telemetry
+            )
+            job.topology  # noqa: B018  (so that it can still be read once the job is closed)
+        cleanup.pop_all()
     return job
 
 

@@ -2,7 +2,6 @@
 
 import logging
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ from cluster.config import JobConfig
 from cluster.core.errors import UnavailableError
 from cluster.job import local_ray
 from cluster.job.failure_policy import Cause, Fault, prevailing
+from cluster.record import events
 from cluster.runtime import activity
 from cluster.runtime.hangs import Clock, HangDetector, Pulse, hang_error
 
@@ -70,13 +70,13 @@ class Monitor:
         hosts: list[Member],
         coordinator: Member,
         config: JobConfig,
-        show: Callable[..., None],
+        publish: events.Listener,
     ) -> None:
         self.fault: Fault | None = None
         self.notice: Fault | None = None
         self.pulses = [Pulse()] * len(hosts)
         self.silent: set[int] = set()
-        self._hosts, self._system, self._show = hosts, coordinator, show
+        self._hosts, self._system, self._publish = hosts, coordinator, publish
         self._timeout = config.heartbeat_timeout
         self._hangs = HangDetector(len(hosts), config.hang_timeout)
         self._beats = [
@@ -122,14 +122,14 @@ class Monitor:
                     cause, which = Cause.DRAIN, f"the node {min(draining & nodes)[:8]}"
                 else:
                     continue
-                self._give_notice(Fault(cause, UnavailableError(f"{which} is being drained")))
+                self.give_notice(Fault(cause, UnavailableError(f"{which} is being drained")))
 
-    def _give_notice(self, why: Fault) -> None:
+    def give_notice(self, why: Fault) -> None:
         if not self._closing.is_set() and self.ask_to_leave(why):
-            log.warning("%s: should_stop() is now true", why)
+            self._publish(events.Preempted(why.kind, str(why)))
 
     def _watch_members(self) -> None:
-        clock = Clock()
+        clock, waiting_for = Clock(), None
         while self._is_open(_TICK_SECONDS):
             now = clock.tick()
             asked = [call for beat in self._beats for call in (beat.call, beat.probe) if call]
@@ -139,10 +139,9 @@ class Monitor:
                     self._check(beat, ready, now)
             if self.fault is None and (verdict := self._hangs.verdict(now)):
                 self._end_run(Fault(Cause.HANG, hang_error(verdict, self._stacks())))
-            if not self._closing.is_set():
-                saved = self.pulses[0].last_checkpoint
-                news = {"last_checkpoint": saved} if saved else {}
-                self._show(waiting_for=self._hangs.waiting_for(now), **news)
+            before, waiting_for = waiting_for, self._hangs.waiting_for(now)
+            if waiting_for != before and not self._closing.is_set():
+                self._publish(events.Waiting(waiting_for))
 
     def _check(self, beat: _Heartbeat, ready: set[Any], now: float) -> None:
         if beat.call in ready:
@@ -167,7 +166,7 @@ class Monitor:
             self.silent.discard(beat.host)
             self._hangs.observe(beat.host, pulse, now)
             if pulse.is_terminated:
-                self._give_notice(terminated(beat.host))
+                self.give_notice(terminated(beat.host))
 
     def _look_into_silence(self, beat: _Heartbeat, ready: set[Any], now: float) -> None:
         """A process that holds the GIL cannot answer either, so another on its node looks at it."""

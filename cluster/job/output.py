@@ -1,35 +1,69 @@
-"""Shows the workers' output on the driver: every line, once, in each host's own order."""
+"""Brings the workers' output and events to the driver: all of it, once, in each host's order."""
 
 import logging
 import threading
-from collections.abc import Collection, Mapping, Sequence
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from actors import output
 from actors.hosts import wait_for_some
-from cluster.job.console import Console, Stream
+from cluster.core.errors import UnavailableError
+from cluster.job.console import LIBRARY_NOISE, Console, Stream
 from cluster.job.local_ray import draining_nodes
+from cluster.record import events
+from cluster.record.merging import table_of
+from cluster.record.metric_lines import decoded
+from cluster.record.outputs import Collector
 
 log = logging.getLogger("podslice")
 _POLL_SECONDS = 60.0  # a host answers as soon as it has written anything
 _READ_SECONDS = 20.0
+_SKEW_SECONDS = 0.25  # a smaller difference between two clocks may be the delay of a call
+
+
+@dataclass(slots=True, eq=False)
+class _Source:
+    actor: Any
+    stem: str
+    node: str
+    streams: tuple[Stream, Stream]
+    offsets: output.Offsets = output.START
+    is_dead: bool = False
+    unended: bytes = b""  # of its events
+    messages: deque[events.Logged] = field(default_factory=deque)  # that wait for earlier output
+    lags: deque[float] = field(default_factory=lambda: deque(maxlen=16))  # of its clock
+
+    @property
+    def host(self) -> int:
+        return self.streams[0].host
 
 
 class Relay:
-    def __init__(self, workers: Sequence[Any], stems: Sequence[str], nodes: Sequence[str]) -> None:
-        self._workers, self._stems, self._nodes = workers, stems, nodes
-        self._offsets = [(0, 0)] * len(workers)
+    def __init__(
+        self,
+        workers: Sequence[Any],
+        stems: Sequence[str],
+        nodes: Sequence[str],
+        publish: events.Listener,
+        collector: Collector,
+    ) -> None:
+        self._sources = [
+            _Source(*each, (Stream(i, False), Stream(i, True)))
+            for i, each in enumerate(zip(workers, stems, nodes, strict=True))
+        ]
+        self._publish, self._collector = publish, collector
         self._here = ray.get_runtime_context().get_node_id()
         self._console = Console(shows_hosts=len(workers) > 1)
-        self._streams = [(Stream(i, False), Stream(i, True)) for i in range(len(workers))]
         self._silent: Collection[int] = ()
-        self._dead: set[int] = set()
-        self._numbers = {host: host for host in range(len(workers))}
         self._lock = threading.Lock()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._follow, name="podslice-output", daemon=True)
@@ -37,9 +71,8 @@ class Relay:
 
     def rename(self, numbers: Mapping[int, int]) -> None:
         """Give the workers the host numbers that they ended up with."""
-        self._numbers = dict(numbers)
-        for worker, streams in enumerate(self._streams):
-            for stream in streams:
+        for worker, source in enumerate(self._sources):
+            for stream in source.streams:
                 stream.host = numbers[worker]
 
     def bypass(self, silent: Collection[int]) -> None:
@@ -48,96 +81,142 @@ class Relay:
 
     def catch_up(self, sizes: Mapping[int, output.Offsets] | None = None) -> None:
         """Show all that the hosts have written. Knowing the files' `sizes` spares idle calls."""
-        hosts = [
-            host
-            for host, offsets in enumerate(self._offsets)
-            if host not in self._dead and (sizes is None or sizes[self._numbers[host]] != offsets)
+        sources = [
+            each
+            for each in self._sources
+            if not each.is_dead and (sizes is None or sizes[each.host] != each.offsets)
         ]
         if sizes is None:
-            for host in [host for host in hosts if self._numbers[host] in self._silent]:
-                hosts.remove(host)
-                self._read_files(host)
-        while hosts:
-            reads = [(host, *self._request(host, 0)) for host in hosts]
-            hosts = [host for host, offsets, read in reads if self._collect(host, offsets, read)]
+            for source in [each for each in sources if each.host in self._silent]:
+                sources.remove(source)
+                self._read_files(source)
+        while sources:
+            reads = [(source, *self._request(source, 0)) for source in sources]
+            sources = [source for source, *read in reads if self._collect(source, *read)]
 
     def close(self) -> None:
         self._closing.set()
         self._thread.join(_READ_SECONDS)
         self.catch_up()
-        for host in range(len(self._workers)):
-            self._end_lines(host)
+        for source in self._sources:
+            self._end_lines(source)
 
-    def _request(self, host: int, patience: float) -> tuple[output.Offsets, Any]:
-        offsets = self._offsets[host]
-        return offsets, self._workers[host].read_output.remote(offsets, patience)
+    def _request(self, source: _Source, patience: float) -> tuple[output.Offsets, Any]:
+        offsets = source.offsets
+        return offsets, source.actor.read_output.remote(offsets, patience)
 
     def _follow(self) -> None:
-        reads: dict[Any, tuple[int, output.Offsets]] = {}
-        idle = list(range(len(self._workers)))
+        reads: dict[Any, tuple[_Source, output.Offsets]] = {}
+        idle = list(self._sources)
         while not self._closing.is_set() and ray.is_initialized() and (idle or reads):
-            for host in idle:
-                offsets, read = self._request(host, _POLL_SECONDS)
-                reads[read] = host, offsets
+            for source in idle:
+                offsets, read = self._request(source, _POLL_SECONDS)
+                reads[read] = source, offsets
             idle = []
             for read in wait_for_some(list(reads), 0.1)[0]:
-                host, offsets = reads.pop(read)
+                source, offsets = reads.pop(read)
                 try:
-                    self._show(host, offsets, ray.get(read))
+                    self._take(source, offsets, ray.get(read))
                 except RayError:
                     continue  # catch_up fetches what a dead host left behind
-                idle.append(host)
+                idle.append(source)
             with self._lock:
-                for stream in (stream for pair in self._streams for stream in pair):
+                for stream in (stream for source in self._sources for stream in source.streams):
                     self._console.show_unended(stream)
 
-    def _collect(self, host: int, offsets: output.Offsets, read: Any) -> bool:
+    def _collect(self, source: _Source, offsets: output.Offsets, read: Any) -> bool:
         """Whether there may be more."""
         try:
-            chunks = ray.get(read, timeout=_READ_SECONDS)
+            chunks: output.Chunks = ray.get(read, timeout=_READ_SECONDS)
         except ray.exceptions.GetTimeoutError:
             return False
         except RayError:
-            self._dead.add(host)
-            self._read_files(host)
-            self._end_lines(host)
+            source.is_dead = True
+            self._read_files(source)
+            self._end_lines(source)
             return False
-        self._show(host, offsets, chunks)
-        return any(len(chunk) == output.MOST_BYTES_PER_READ for chunk in chunks)
+        self._take(source, offsets, chunks)
+        return any(len(data) == output.MOST_BYTES_PER_READ for data in chunks.data)
 
-    def _read_files(self, host: int) -> None:
+    def _read_files(self, source: _Source) -> None:
         while True:
-            offsets = self._offsets[host]
-            if (chunks := self._left_behind(host, offsets)) is None:
-                log.warning(
-                    "the last output of host %d may be lost with its node", self._numbers[host]
-                )
-            if not chunks or not any(chunks):
+            offsets = source.offsets
+            try:
+                chunks = self._call_beside(source, output.read, source.stem, offsets)
+            except (UnavailableError, OSError):
+                log.warning("the last output of host %d may be lost with its node", source.host)
                 return
-            self._show(host, offsets, chunks)
+            if not any(chunks.data):
+                return
+            self._take(source, offsets, chunks)
 
-    def _left_behind(self, host: int, offsets: output.Offsets) -> list[bytes] | None:
-        node, stem = self._nodes[host], self._stems[host]
-        with suppress(RayError, OSError):
-            if node == self._here:
-                return output.read(stem, offsets, 0)
-            if node not in draining_nodes():  # which start no task
-                there = NodeAffinitySchedulingStrategy(node, soft=False)
-                reader = output.read_left_behind.options(scheduling_strategy=there)
-                return list(ray.get(reader.remote(stem, offsets, 0), timeout=_READ_SECONDS))
-        return None
+    def _call_beside(self, source: _Source, function: Callable[..., Any], *arguments: Any) -> Any:
+        """On a worker's node, whether or not the worker still answers."""
+        if source.node == self._here:
+            return function(*arguments)
+        try:
+            with suppress(ray.exceptions.RayActorError):
+                if not source.is_dead and source.host not in self._silent:
+                    call = source.actor.call_here.remote(function, *arguments)
+                    return ray.get(call, timeout=_READ_SECONDS)
+            if source.node not in draining_nodes():  # which start no task
+                there = NodeAffinitySchedulingStrategy(source.node, soft=False)
+                task = output.call_on_node.options(scheduling_strategy=there)
+                return ray.get(task.remote(function, *arguments), timeout=_READ_SECONDS)
+        except RayTaskError as error:
+            raise error.cause from None
+        except RayError:
+            pass
+        raise UnavailableError(f"the node of host {source.host} does not answer")
 
-    def _show(self, host: int, offsets: output.Offsets, chunks: list[bytes]) -> None:
-        """Two threads read, so a chunk may begin with bytes that are already shown."""
+    def _take(self, source: _Source, offsets: output.Offsets, chunks: output.Chunks) -> None:
+        """Two threads read, so a chunk may begin with bytes that are already dealt with."""
+        source.lags.append(time.time() - chunks.clock)
         with self._lock:
-            shown = list(self._offsets[host])
-            for stream, chunk in enumerate(chunks):
-                fresh = chunk[shown[stream] - offsets[stream] :]
-                shown[stream] += len(fresh)
-                self._console.write(self._streams[host][stream], fresh)
-            self._offsets[host] = shown[0], shown[1]
+            out, err, lines = fresh = [
+                data[done - start :]
+                for data, start, done in zip(chunks.data, offsets, source.offsets, strict=True)
+            ]
+            lines, _, source.unended = (source.unended + lines).rpartition(b"\n")
+            for event in decoded(events.DECODER, lines)[0]:
+                self._pass_on(source, event)
+            position = source.offsets[0]
+            while source.messages and source.messages[0].offset <= position + len(out):
+                before = max(source.messages[0].offset - position, 0)
+                self._print(source, 0, out[:before])
+                out, position = out[before:], position + before
+                self._console.break_line()
+                self._publish(source.messages.popleft())
+            self._print(source, 0, out)
+            self._print(source, 1, err)
+            source.offsets = tuple(n + len(d) for n, d in zip(source.offsets, fresh, strict=True))
 
-    def _end_lines(self, host: int) -> None:
+    def _print(self, source: _Source, stream: int, data: bytes) -> None:
+        if data:
+            self._console.write(source.streams[stream], data)
+            kept = (line for line in data.splitlines(True) if not LIBRARY_NOISE.match(line))
+            self._publish(events.Printed(source.host, stream, b"".join(kept)))
+
+    def _pass_on(self, source: _Source, event: events.Event) -> None:
+        if source.node != self._here and abs(lag := min(source.lags)) > _SKEW_SECONDS:
+            event.time += lag
+            if isinstance(event, events.Reports):
+                table = table_of(event).copy()
+                table[:, 0] += lag
+                event.table = table.tobytes()
+        if isinstance(event, events.Logged):
+            event.host = source.host
+            source.messages.append(event)
+            return
+        if isinstance(event, events.OutputStaged):
+            self._collector.add_node()
+            if source.node != self._here:
+                self._collector.add_node(source.node, partial(self._call_beside, source))
+        self._publish(event)
+
+    def _end_lines(self, source: _Source) -> None:
         with self._lock:
-            for stream in self._streams[host]:
+            for stream in source.streams:
                 self._console.end(stream)
+            while source.messages:
+                self._publish(source.messages.popleft())

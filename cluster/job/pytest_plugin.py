@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -45,26 +46,29 @@ def podslice_job(
     podslice_job("job.yaml", "args.steps=2")
     podslice_job({"hosts": 2}, mesh={"data": -1})
 
-    A checkpoint directory that only the launch file names is replaced by a temporary one.
+    A checkpoint directory or `output` that only the launch file names becomes a temporary one.
     """
-    stand_ins: dict[tuple[Path, str], str] = {}
+    stand_ins: dict[tuple[Path, object], str] = {}
 
     def load(source: Any, overrides: tuple[str, ...], keys: dict[str, Any]) -> JobConfig:
+        from cluster.config.document import FOLDERS
         from cluster.config.loading import Draft, load_config
 
         if source is None or isinstance(source, dict):
             return load_config({**(source or {}), **keys}, overrides)
         draft = Draft(source, overrides)
         draft.update(keys)
-        if (file := draft.directory_file) is None:
+        files = {key: file for key in FOLDERS if (file := draft.file_of(key))}
+        if not files:
             return draft.check()
-        config = draft.check(require_variables=False)
-        assert config.checkpoints is not None
-        # By the real directory too, so that a sweep over ${args.rate} keeps its runs apart.
-        real = file, config.checkpoints.directory
-        if real not in stand_ins:
-            stand_ins[real] = str(tmp_path_factory.mktemp("checkpoints"))
-        return load_config(config, [f"checkpoints.directory={stand_ins[real]}"])
+        config, replaced = draft.check(require_variables=False), []
+        for key, file in files.items():
+            # By the real folder too, so that a sweep over ${args.rate} keeps its runs apart.
+            real = file, reduce(getattr, map(str, key), config)
+            if real not in stand_ins:
+                stand_ins[real] = str(tmp_path_factory.mktemp(str(key[0])))
+            replaced.append(f"{'.'.join(map(str, key))}={stand_ins[real]}")
+        return load_config(config, replaced)
 
     with ExitStack() as jobs:
 

@@ -1,53 +1,56 @@
-"""What a job is doing. Its driver keeps that in a file beside Ray's logs, for `podslice status`."""
+"""Each live job's status, in a file beside Ray's logs, where `podslice status` finds it."""
 
 import json
 import os
 import tempfile
-import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from cluster.record import events, metric_lines
+from cluster.record.status import Status
 from cluster.storage.locks import FileLock
 
 _SUFFIX = ".podslice-status"
 _ANSWER_SECONDS = 10.0
+_FREQUENT = (events.Reports, events.Metrics, events.Printed, events.Pace, events.Committing)
 
 
-class Status:
-    def __init__(self, folder: Path, job_id: str, name: str) -> None:
-        self.file = str(folder / f"{job_id}{_SUFFIX}")
-        self._alive = FileLock.take(f"{self.file}.alive")
-        self._lock = threading.Lock()
-        self._fields: dict[str, Any] = {
-            "name": name,
-            "id": job_id,
-            "driver_pid": os.getpid(),
-            "state": "starting",
-            "generation": 1,
-            "hosts": [],
-            "last_checkpoint": None,
-            "waiting_for": None,
-            "restarts": [],
-        }
-        self.update()
+class StatusFile:
+    """The listener that keeps the file up to date."""
 
-    def update(self, **fields: Any) -> None:
-        with self._lock:
-            changed = self._fields | fields
-            if changed != self._fields or not fields:
-                self._fields = changed
-                with suppress(OSError):  # a full disk must not end the job over this
-                    Path(f"{self.file}.new").write_text(json.dumps(changed))
-                    os.replace(f"{self.file}.new", self.file)
+    def __init__(self, folder: Path, status: Status) -> None:
+        self.path, self._status, self._written = str(folder / f"{status.id}{_SUFFIX}"), status, b""
+        self._alive = FileLock.take(f"{self.path}.alive")
+        self(events.Tick())
+
+    def __call__(self, event: events.Event) -> None:
+        if not isinstance(event, _FREQUENT) and (content := encode(self._status)) != self._written:
+            with suppress(OSError):  # a full disk must not end the job over this
+                Path(f"{self.path}.new").write_bytes(content)
+                os.replace(f"{self.path}.new", self.path)
+                self._written = content
 
     def close(self) -> None:
         if self._alive is not None:
             self._alive.release()
-        Path(self.file).unlink(missing_ok=True)
+        Path(self.path).unlink(missing_ok=True)
 
 
-def on_this_machine() -> list[dict[str, Any]]:
+def encode(status: Status) -> bytes:
+    """As JSON, which has no NaN and takes only whole letters."""
+    fields = msgspec.to_builtins(status)
+    fields["metrics"] = {name: metric_lines.as_json(v) for name, v in status.metrics.items()}
+    return json.dumps(fields).encode()
+
+
+def _decode(content: str | bytes) -> Status:
+    return msgspec.convert(json.loads(content), Status, strict=False)
+
+
+def on_this_machine() -> list[Status]:
     """The jobs whose drivers run here, on a private Ray or on a cluster."""
     roots = {os.environ.get("RAY_TMPDIR") or "/tmp", tempfile.gettempdir(), "/tmp"}
     jobs = {}
@@ -56,22 +59,22 @@ def on_this_machine() -> list[dict[str, Any]]:
             for file in Path(root).glob(f"{ray_folder}/session_2*/logs/*{_SUFFIX}"):
                 with suppress(OSError, ValueError):  # another user's, or one that has just ended
                     if FileLock.is_held(f"{file}.alive"):
-                        jobs[file.name] = json.loads(file.read_bytes())
+                        jobs[file.name] = _decode(file.read_bytes())
     return list(jobs.values())
 
 
-def on_cluster(address: str) -> list[dict[str, Any]]:
+def on_cluster(address: str) -> list[Status]:
     import ray
 
     from actors.system import NAMESPACE
     from cluster.job.connection import connect
 
-    jobs: list[dict[str, Any]] = []
+    jobs: list[Status] = []
     with connect(address):
         for actor in ray.util.list_named_actors(all_namespaces=True):
             found: Any = actor
             if found["namespace"] == NAMESPACE:
                 with suppress(ValueError, ray.exceptions.RayError):  # it has just ended
                     asked: Any = ray.get_actor(found["name"], NAMESPACE).status.remote()
-                    jobs.append(json.loads(ray.get(asked, timeout=_ANSWER_SECONDS)))
+                    jobs.append(_decode(ray.get(asked, timeout=_ANSWER_SECONDS)))
     return jobs

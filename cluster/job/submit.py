@@ -22,6 +22,7 @@ from cluster.config.references import Reference
 from cluster.core.errors import InvalidArgumentError, UnavailableError
 from cluster.job import local_ray, submit_files
 from cluster.job.connection import TOKEN_CURE
+from cluster.record import provenance
 
 _MOST_BYTES = 450 * 2**20  # Ray refuses a package of 512 MiB
 _POLL_SECONDS = 0.5
@@ -107,11 +108,13 @@ def submit_job(
     id = f"{config.job_name[:40]}-{secrets.token_hex(4)}"
     with tempfile.TemporaryDirectory(prefix="podslice-code-") as scratch:
         staging = Path(scratch)
-        runtime_env = {
+        runtime_env: dict[str, Any] = {
             **_users_packages(config),
             "working_dir": submit_files.pack(config.folder, files, staging),
             "py_modules": [*submit_files.stage_podslice(staging), _stage_entry(staging)],
         }
+        if commit := provenance.commit_of(config.folder):
+            runtime_env["env_vars"] = {provenance.COMMIT_VARIABLE: commit}
         with _talking_to(url), local_ray.quiet():
             client = local_ray.job_client(url)
             client.submit_job(

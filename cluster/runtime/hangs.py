@@ -36,7 +36,6 @@ class Pulse:
     is_busy: bool = False
     is_saving: bool = False
     pending_save: int | None = None  # the number of the one that it has joined
-    last_checkpoint: str | None = None
     listens: bool = False  # whether its program has called should_stop
     is_terminated: bool = False  # whether its process has had SIGTERM
 

@@ -22,11 +22,15 @@ from cluster.config.references import load_reference
 from cluster.core.errors import Error, InvalidArgumentError
 from cluster.eager import Context, CustomDevice
 from cluster.eager.site import Site
+from cluster.record import outputs
+from cluster.record.events import OutputStaged
 from cluster.runtime.activity import Activity
 from cluster.runtime.hangs import Pulse, Wait
 from cluster.runtime.host_config import HostConfig
 from cluster.runtime.interrupt import Interrupted, interrupt, stack_of
 from cluster.runtime.job_group import JobGroup
+from cluster.runtime.journal import Journal, Outlet
+from cluster.runtime.leftovers import files_left
 from cluster.runtime.paths import Paths
 from cluster.runtime.run import MAIN, SAVES, CurrentRun, Run
 from cluster.runtime.transport import Transport
@@ -34,6 +38,7 @@ from cluster.runtime.worker import Worker
 
 # After another host's failure, a program has this long to reach a save that the others began.
 _GRACE_SECONDS = 2.0
+_LAST_REPORTS_SECONDS = 0.2  # for the device, after a failure
 _SIGNAL_CURE = (
     "podslice runs the program on another thread, and handles SIGTERM itself: remove the handler, "
     "and save and leave once worker.should_stop() is true. For a time limit, use threading.Timer"
@@ -50,6 +55,8 @@ class Host(VirtualChips):
         paths: Paths,
         peers: Transport,
         backend: Backend,
+        outlet: Outlet,
+        output_plan: outputs.OutputPlan,
         neighbours: int = 0,
     ) -> None:
         self._hosts, self._backend = config.hosts, backend
@@ -63,13 +70,17 @@ class Host(VirtualChips):
         self._mailbox, self._current = Mailbox(), CurrentRun(peers.shares_memory)
         self._worker: Worker | None = None
         self._lock = threading.Lock()
-        self._aborted = 0
+        self._aborted, self._born = 0, time.time()
+        self._journal = Journal(index, self._hosts.count, outlet, backend)
+        self._output_plan = output_plan
 
     def run(
         self, number: int, work: Callable[["Host", Worker], Any], dumps: Any = pickle.dumps
     ) -> tuple[Failure | None, Any]:
         """Call `work`, and wait for its saves. A failure is returned at once."""
         run = self._begin(number)
+        self._journal.begin_program(run.channels[MAIN])
+        patience = _LAST_REPORTS_SECONDS
         try:
             try:
                 result = self._call_user(work)
@@ -80,12 +91,15 @@ class Host(VirtualChips):
             self._worker._end_run()
             run.saver.wait()
             ending.result()
+            patience = self.config.hang_timeout
         except Interrupted:
             return Failure.of(ReleasedError("another host failed"), self.index), None
         except KeyboardInterrupt:
             raise
         except BaseException as error:
             return Failure.of(error, self.index, dumps), None
+        finally:
+            self._journal.end_program(patience)
         return None, result
 
     def _begin(self, number: int) -> Run:
@@ -94,7 +108,7 @@ class Host(VirtualChips):
             name: Channel(name, number, self.index, self._mailbox, self._peers)
             for name in (MAIN, SAVES)
         }
-        saver = Saver()
+        saver = Saver(self._journal)
         with self._lock:
             if (last := self._current.run) is not None:
                 self._mailbox.close(last.number, SAVES, "the run is over")
@@ -142,7 +156,22 @@ class Host(VirtualChips):
         if config.directory is not None:
             directory, allowed = self._paths.for_writing(config.directory), config.owner.may_change
             checkpoints = partial(Checkpointer, directory, may_change=allowed, **config.retention)
-        return Worker(self.topology, device, self._current, self._backend, group, checkpoints)
+        return Worker(
+            self.topology,
+            device,
+            self._current,
+            self._backend,
+            group,
+            checkpoints,
+            self._journal,
+            self._open_outputs,
+        )
+
+    def _open_outputs(self) -> Path:
+        outputs.prepare(self._output_plan)
+        if self._output_plan.is_staged:
+            self._journal.tell(OutputStaged(self.index))
+        return Path(self._output_plan.folder)
 
     def _path_for_writing(self, path: str) -> str:
         if self.index == 0:
@@ -197,6 +226,8 @@ class Host(VirtualChips):
             self._mailbox.close(run.number, SAVES, "the job is over")
         if self._worker is not None:
             self._worker.context.close()
+        if left := files_left(Path(self.code_folder), self._born):
+            self._journal.tell(left)
 
     def deliver(self, message: Message) -> None:
         self._mailbox.deliver(message)
@@ -235,7 +266,6 @@ class Host(VirtualChips):
             is_busy=is_busy,
             is_saving=saver.is_saving,
             pending_save=saver.started if saver.is_pending else None,
-            last_checkpoint=saver.last_checkpoint,
             listens=run.listens,
         )
 

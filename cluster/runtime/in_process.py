@@ -1,8 +1,10 @@
 """A job with no Ray: the same hosts, phases and collectives, on threads of this process."""
 
+import os
+import tempfile
 import threading
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
 from contextlib import closing, suppress
 from typing import Any
@@ -15,6 +17,9 @@ from cluster.comm.mailbox import Message
 from cluster.config import JobConfig
 from cluster.core import wording
 from cluster.core.errors import DeadlineExceededError
+from cluster.record import events
+from cluster.record.outputs import Collector, OutputPlan
+from cluster.record.stream import EventStream
 from cluster.runtime.activity import Activity
 from cluster.runtime.file_server import FileServerLink
 from cluster.runtime.hangs import Clock, HangDetector, hang_error
@@ -32,7 +37,17 @@ class ThreadGang:
     file_server: FileServerLink | None = None  # threads see the same disks
     shares_memory = True
 
-    def __init__(self, config: JobConfig, paths: Paths) -> None:
+    def __init__(
+        self,
+        config: JobConfig,
+        paths: Paths,
+        stream: EventStream,
+        plan_outputs: Callable[[str, bool], tuple[OutputPlan, Collector]],
+    ) -> None:
+        self._events = stream
+        self.send_events([events.AttemptStarted(1), events.Reserved()])
+        staging = os.path.join(tempfile.gettempdir(), f"podslice-files-{uuid.uuid4().hex}")
+        plan, self._collector = plan_outputs(staging, True)
         self.config, self.count = config, config.host_count
         own, backend = HostConfig.of(config), Backend()
         if config.backend == "jax":
@@ -40,11 +55,14 @@ class ThreadGang:
             from cluster.backends.jax_backend import JaxBackend
 
             backend = JaxBackend(devices)
-        self.hosts = [Host(own, index, paths, self, backend) for index in range(self.count)]
+        self.hosts = [Host(own, i, paths, self, backend, self, plan) for i in range(self.count)]
         self.system = System(self, config.topology.to_bytes(), config.init_timeout)
         self._committer = Committer(Holder.here(uuid.uuid4().hex, f"the job {config.name!r}"))
         self._runner = Runner(self, config.init_timeout, min(config.hang_timeout / 4, 1))
         self._turn = threading.Lock()
+        platform = "virtual" if config.platform == "cpu" else config.platform
+        hosts = [events.HostInfo(i, os.getpid(), "", "", platform) for i in range(self.count)]
+        stream.publish(events.AttemptReady(hosts))
 
     def initialize(self) -> bytes:
         return self.system.initialize()
@@ -53,7 +71,10 @@ class ThreadGang:
         return self.config
 
     def run_users(self, work: Work) -> list[Any]:
-        return self.run([work] * self.count)
+        self._events.publish(events.ProgramStarted())
+        results = self.run([work] * self.count)
+        self._events.publish(events.ProgramReturned())
+        return results
 
     def run(self, work: Sequence[Work]) -> list[Any]:
         timeout, clock = self.config.hang_timeout, Clock()
@@ -86,7 +107,7 @@ class ThreadGang:
         return results
 
     def close(self) -> None:
-        with closing(self._committer):
+        with closing(self._collector), closing(self._committer):
             self.call("shut_down", dict.fromkeys(range(self.count), ()), self.config.hang_timeout)
 
     def finished(self, calls: Mapping[Any, int], timeout: float) -> Iterator[tuple[int, Any]]:
@@ -118,6 +139,15 @@ class ThreadGang:
 
     def send(self, host: int, message: Message) -> None:
         self.hosts[host].deliver(message)
+
+    def send_events(self, batch: Sequence[events.Event]) -> None:
+        for event in batch:
+            if isinstance(event, events.OutputStaged):
+                self._collector.add_node()
+            self._events.publish(event)
+
+    def wait_until_heard(self, patience: float) -> None:
+        """Each event has been, as it was sent."""
 
     def open(self, payload: Any) -> Any:
         return payload

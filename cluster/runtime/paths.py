@@ -67,5 +67,9 @@ class Paths:
         return str(full)
 
 
+def is_ray_copy(path: str) -> bool:
+    return _RAY_COPY.fullmatch(path) is not None
+
+
 def _exists(path: str) -> bool:
     return os.path.exists(path) or os.path.exists(f"{path}.index")

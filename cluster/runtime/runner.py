@@ -15,7 +15,7 @@ class HostOutcome(NamedTuple):
     failure: Failure | None
     left_early: bool = False
     is_terminated: bool = False
-    output_sizes: tuple[int, int] = (0, 0)
+    output_sizes: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,8 @@
 """The object that a user's program gets on each host."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cluster.backends.backend import Backend
@@ -24,6 +26,7 @@ from cluster.layout import Layout, Sharding
 from cluster.layout.choose import ShardingRules
 from cluster.runtime.host_collectives import HostCollectives
 from cluster.runtime.job_group import JobGroup
+from cluster.runtime.journal import Journal
 from cluster.runtime.run import CurrentRun
 from cluster.spmd import MeshDevice, Variable
 from cluster.spmd.local_parts import from_local_parts
@@ -45,11 +48,14 @@ class Worker(HostCollectives):
         backend: Backend,
         group: JobGroup,
         make_checkpointer: Callable[..., Checkpointer] | None,
+        journal: Journal,
+        open_outputs: Callable[[], Path],
     ) -> None:
         super().__init__(device.host, device.hosts.count, current, device.replicas)
         self.topology, self.mesh, self.context = topology, device.mesh, device.context
         self.variables = group.variables
         self._device, self._backend, self._save_group = device, backend, group
+        self._journal, self._open_outputs = journal, open_outputs
         self._checkpoints = None if make_checkpointer is None else make_checkpointer(group=self)
 
     @property
@@ -67,6 +73,15 @@ class Worker(HostCollectives):
         """`mesh` for plain JAX programs: the same axes, and the same devices in the same order."""
         mesh: jax.sharding.Mesh = self._backend.jax_mesh
         return mesh
+
+    @cached_property
+    def output_dir(self) -> Path:
+        """The folder for the program's own files, which end up in the run's record."""
+        return self._open_outputs()
+
+    def report(self, /, step: Any, **metrics: Any) -> None:
+        """Notes a step's metrics. It waits neither for other hosts nor for the device."""
+        self._journal.report(step, metrics)
 
     def __repr__(self) -> str:
         return f"<Worker {self.index} of {self.count} on {self.mesh}>"

@@ -69,6 +69,7 @@ def main(worker, model, text, steps, batch, length, learning_rate, save_every):
         rows = corpus[starts + np.arange(length + 1)]
         tokens = jax.make_array_from_callback(rows.shape, by_row, rows.__getitem__)
         state, loss = train(state, tokens)
+        worker.report(step, loss=loss)
         losses.append(float(loss))
         if worker.index == 0:
             print(f"step {step}: loss {losses[-1]:.4f}")

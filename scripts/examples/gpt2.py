@@ -43,7 +43,9 @@ def main(worker, model, prefix, prompt, new_tokens):
         return transformer.logits(params, batch, config["n_layer"], config["n_head"])[0]
 
     text = list(tokens)
-    for _ in range(new_tokens):
-        text.append(int(ops.argmax(scores(text)[-1])))
+    for step in range(1, new_tokens + 1):
+        last = scores(text)[-1]
+        worker.report(step, probability=ops.max(ops.softmax(last)))
+        text.append(int(ops.argmax(last)))
     say(tokenizer.decode(text))
     return tokens, scores(tokens).numpy()

@@ -34,6 +34,7 @@ def main(worker, steps, batch, context, width, layers, heads, learning_rate):
         for name, variable in variables.items():
             velocity[name] = 0.9 * velocity[name] + grads[name]
             variable.assign(variable.value - learning_rate * velocity[name])
+        worker.report(step, loss=loss)
         losses.append(float(loss))
         if worker.index == 0 and (step % 10 == 0 or step in (1, steps)):
             print(f"step {step:3}/{steps}  loss {losses[-1]:.4f}")

@@ -13,7 +13,9 @@ def main(worker, model, signature, inputs):
         shares[name] = np.array_split(batch, worker.count)[worker.index]
     session = graph.Session(graph.load(model), worker.context)
     own = session.call(signature, shares)
-    print(f"ran {len(next(iter(shares.values())))} rows")
+    count = len(next(iter(shares.values())))
+    print(f"ran {count} rows")
+    worker.report(1, rows_per_host=count)
     outputs = {name: worker.all_gather(own[name]) for name in sorted(own)}
     if worker.index == 0:
         for name, values in outputs.items():

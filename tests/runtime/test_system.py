@@ -2,15 +2,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cluster import Topology, errors
-from cluster.config import load_config
-from cluster.runtime.in_process import ThreadGang
-from cluster.runtime.paths import Paths
+from cluster import Topology, errors, start
 from cluster.runtime.system import System
 
 
 def gang_of(**keys):
-    return ThreadGang(load_config(keys), Paths("/", "/", "job"))
+    return start(keys, in_process=True)._gang
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any
 
+from cluster.core.credentials import without_credentials
 from cluster.core.errors import DataLossError, FailedPreconditionError
 from cluster.storage.files import read_file, replace_file, storage_for
 
@@ -126,7 +127,9 @@ def _as_json(value: Any) -> Any:
     """A launch file's values as they are. Any other object in a dict's args, by its description."""
     if isinstance(value, float) and value - value:  # JSON has no NaN or infinity
         return str(value)
-    if value is None or type(value) in (bool, int, float, str):
+    if type(value) is str:  # a password must not be stored, and a new one makes no new run
+        return without_credentials(value)
+    if value is None or type(value) in (bool, int, float):
         return value
     if isinstance(value, Mapping):
         return {str(key): _as_json(item) for key, item in value.items()}

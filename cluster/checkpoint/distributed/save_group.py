@@ -11,6 +11,7 @@ from cluster.checkpoint.directory.owner import Owner
 from cluster.checkpoint.directory.run_directory import DirectorySpec
 from cluster.checkpoint.distributed.committer import Committer
 from cluster.checkpoint.distributed.disks import Disks
+from cluster.checkpoint.distributed.observer import Observer
 from cluster.checkpoint.distributed.restoring import Load, Options
 from cluster.checkpoint.distributed.save_task import within
 from cluster.checkpoint.distributed.saver import Saver
@@ -99,7 +100,7 @@ class Standalone(SaveGroup):
         self.rank, self.size = (runtime.rank, runtime.size) if runtime else (0, 1)
         self.timeout = timeout or _STORAGE_SECONDS
         self._silence = timeout or (runtime and runtime.timeout) or _SILENCE_SECONDS
-        self._saver = Saver()
+        self._saver = Saver(Observer())
         self._committer = Committer(Holder.here(uuid.uuid4().hex, "another Checkpointer"))
 
     @property

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from cluster.checkpoint.directory.run_directory import DirectorySpec
 from cluster.checkpoint.distributed import kinds
 from cluster.checkpoint.distributed.disks import Disks
+from cluster.checkpoint.distributed.observer import Observer
 from cluster.checkpoint.distributed.report import DeviceReport, SaveReport
 from cluster.checkpoint.distributed.save_plan import Order, Writer, plan_save
 from cluster.checkpoint.distributed.snapshot import Offer, Snapshot, difference
@@ -74,9 +75,11 @@ class _Written(NamedTuple):
 class SaveTask:
     """One save, on one rank. Every rank raises alike."""
 
-    def __init__(self, group: Group, home: Home, snapshot: Snapshot, request: SaveRequest) -> None:
+    def __init__(
+        self, group: Group, home: Home, snapshot: Snapshot, request: SaveRequest, observer: Observer
+    ) -> None:
         self._group, self._home, self._snapshot, self._request = group, home, snapshot, request
-        self._signature = request.signature
+        self._signature, self._observer = request.signature, observer
 
     def agree(self) -> None:
         """Waits for every rank, and refuses snapshots that are not parts of one state."""
@@ -105,6 +108,7 @@ class SaveTask:
             who = f"{self._home.noun} {group.rank}"
             if isinstance(own, Failure) and group.size > 1 and who not in own.message:
                 own = replace(own, message=f"{own.message} (on {who})")
+            self._observer.shards_written()
             written = group.gather(signature, own)
             return group.on_first(signature, lambda: self._commit(written, started))
         except BaseException:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
+from cluster.checkpoint.distributed.observer import Observer
 from cluster.checkpoint.distributed.outages import Outage, is_transient
 from cluster.checkpoint.distributed.report import SaveReport
 from cluster.checkpoint.distributed.save_task import Home, SaveRequest, SaveTask
@@ -30,8 +31,8 @@ class SaveHandle:
 
     _future: Future[SaveReport]
 
-    def __init__(self, request: SaveRequest) -> None:
-        self._request = request
+    def __init__(self, request: SaveRequest, observer: Observer) -> None:
+        self._request, self._observer = request, observer
         self._seen = self._is_awaited = self._is_superseded = False
         self._last_try = threading.Event()
 
@@ -46,12 +47,13 @@ class SaveHandle:
 
     def _finish(self) -> BaseException | None:
         self._is_awaited = True
-        return self._future.exception()
+        with self._observer.saving():
+            return self._future.exception()
 
 
 class Saver:
-    def __init__(self) -> None:
-        self.pool = BufferPool()
+    def __init__(self, observer: Observer) -> None:
+        self.observer, self.pool = observer, BufferPool()
         self.started = 0
         self._thread = ThreadPoolExecutor(1, "podslice-save")
         self._lock = threading.Lock()
@@ -60,7 +62,6 @@ class Saver:
         self._outage: Outage | None = None
         self._has_listed = False
         self.is_saving = False  # every rank has joined, and the rest is up to the storage
-        self.last_checkpoint: str | None = None  # saved or restored
 
     def start(
         self, group: Group, home: Home, snapshot: Snapshot, request: SaveRequest
@@ -73,7 +74,7 @@ class Saver:
         with self._lock:
             if self._ending is not None:
                 raise ReleasedError("this run is over, so it cannot start a save")
-            last, handle = self._pending, SaveHandle(request)
+            last, handle = self._pending, SaveHandle(request, self.observer)
             # In a list that the thread empties, since its arguments outlive the save.
             arguments = group, home, [snapshot], handle, user_line()
             handle._future = self._thread.submit(self._save, *arguments)
@@ -149,7 +150,7 @@ class Saver:
     ) -> SaveReport:
         group.line, snapshot = line, snapshots.pop()
         try:
-            task = SaveTask(group, home, snapshot, handle._request)
+            task = SaveTask(group, home, snapshot, handle._request, self.observer)
             task.agree()
             self.is_saving = True
             report = self._persist(task, group, home, handle)
@@ -161,7 +162,7 @@ class Saver:
             snapshot.tensors.clear()  # which a failure's frames would keep
             group.finish()
         if not handle._request.is_scratch:
-            self.last_checkpoint = report.prefix
+            self.observer.saved(report, handle._request.step)
             if group.rank == 0:
                 self._announce(report)
         return report
