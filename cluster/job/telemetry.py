@@ -94,6 +94,8 @@ class Telemetry:
         files, collector = self._files(False), Collector(staging, self._files)
         if files is not None and is_one_node and not is_url(files):
             return OutputPlan(files, is_staged=False), collector
+        if files is None and (places := self._places).directory and not places.output:
+            files = os.path.join(places.directory, layout.IN_CHECKPOINTS, layout.FILES)
         return OutputPlan(staging, is_staged=True, earlier=files), collector
 
     def close(self) -> None:

@@ -38,6 +38,9 @@ def main(worker, say="", fail=False, needs=None, sleep=0):
     if fail:
         raise ValueError("the loss is NaN")
 """
+WRITES_FILES = """\
+    for path in ("left.txt", worker.output_dir / "kept.txt"):
+        open(path, "w").close()"""
 LAUNCH_FILE = """\
 hosts: 2
 program: train.py:main
@@ -116,12 +119,20 @@ def test_submit_brings_podslice_and_resumes_after_an_edit(submit, head, project,
     assert_no_line_lost(first.stdout)
     assert (head.home / "podslice_results" / project.name / "checkpoint/ckpt-1.index").is_file()
 
-    (project / "train.py").write_text(PROGRAM + "# edited\n")
+    assert "working folder, and" not in first.stdout
+
+    (project / "train.py").write_text(PROGRAM.replace("    time.sleep(sleep)", WRITES_FILES))
     second = submit("args.fail=true")
     assert second.returncode == 1
     assert "resumed after 1" in second.stdout
     assert "the loss is NaN" in second.stdout
     assert f"job {second.stdout.splitlines()[0]} failed with exit status 1" in second.stderr
+    assert (
+        "wrote there: 'left.txt'. To keep files, write them under worker.output_dir"
+        in second.stdout
+    )
+    record = head.home / "podslice_results" / project.name / "checkpoint/record"
+    assert (record / "files/kept.txt").is_file()
 
 
 def test_ray_job_submit_runs_podslice_run(head, project, ray_job):

@@ -5,4 +5,5 @@ STUDIES = {
     "many-devices": "bench.growth.devices:study",
     "busiest-host": "bench.growth.busiest_host:study",
     "large-graphs": "bench.growth.graphs:study",
+    "long-run": "bench.growth.long_run:study",
 }
