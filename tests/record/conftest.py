@@ -29,7 +29,7 @@ def shown(cli):
 def run_job(tmp_path):
     """Runs one job of threads to its end. By default its record is `tmp_path / "run"`."""
 
-    def run(program, *arguments, **keys):
+    def run(program, /, *arguments, **keys):
         place = {} if "checkpoints" in keys else {"output": str(tmp_path / "run")}
         with start({"hosts": 2, **place, **keys}, in_process=True) as job:
             return job.run(program, *arguments)

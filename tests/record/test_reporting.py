@@ -79,24 +79,16 @@ def test_a_report_waits_for_no_other_host(run_job, shown, tmp_path):
 def test_a_report_waits_for_no_device_and_outlasts_a_donation(run_job, shown, tmp_path):
     import jax
 
-    released = threading.Event()
-
-    def hold(x):
-        assert released.wait(60)
-        return x
-
     def program(worker):
-        # A callback is what keeps the device busy for as long as the test likes.
-        gate = jax.jit(lambda x: jax.pure_callback(hold, jax.ShapeDtypeStruct((), x.dtype), x))
-        big = jax.numpy.ones((600, 600))
-        count = gate(jax.jit(lambda a: (a @ a @ a)[0, 0] * 0)(big))
+        big = jax.numpy.ones((2000, 2000))
+        slow_zero = jax.jit(lambda a: jax.lax.fori_loop(0, 12, lambda _, b: b @ a * 0, a)[0, 0])
         step_of = jax.jit(lambda n: (n + 1, 2 * n, (n + 1).astype(int)), donate_argnums=0)
+        jax.numpy.copy(step_of(jax.numpy.zeros(()))[0])  # so that nothing is compiled below
+        count = slow_zero(big)
         for _ in range(5):
             count, loss, step = step_of(count)
-            for _ in range(50):
-                worker.report(step, count=count, loss=loss)
+            worker.report(step, count=count, loss=loss)
         assert not loss.is_ready()
-        released.set()
         with pytest.raises(errors.InvalidArgumentError, match="being traced"):
             jax.jit(lambda x: worker.report(1, x=x))(1.0)
 

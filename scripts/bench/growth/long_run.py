@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 import time
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -39,7 +40,7 @@ def _calls() -> str:
         }
         return {
             kind: median(
-                seconds_each(lambda m=make(): worker.report(1, **m), 500) for _ in range(7)
+                seconds_each(partial(worker.report, 1, **make()), 500) for _ in range(7)
             )
             for kind, make in kinds.items()
         }
