@@ -1,4 +1,4 @@
-"""How host 0 reaches the job's `Committer`, which lives in the system actor."""
+"""How host 0, or the driver, reaches the job's `Committer`, which lives in the system actor."""
 
 from typing import Any
 
@@ -13,10 +13,10 @@ from cluster.core.errors import DeadlineExceededError
 _GRACE_SECONDS = 60.0  # for a dead writer's lease to run out
 
 
-def call(system: Any, timeout: float, method: str, *arguments: Any) -> Any:
+def call(system: Any, fence: str, timeout: float, method: str, *arguments: Any) -> Any:
     try:
         result, records = ray.get(
-            system.commit.remote(method, *arguments), timeout=timeout + _GRACE_SECONDS
+            system.commit.remote(fence, method, *arguments), timeout=timeout + _GRACE_SECONDS
         )
     except RayTaskError as error:
         raise error.cause from None

@@ -4,7 +4,7 @@ commits their saves."""
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,17 +15,18 @@ from actors import output, signals
 from actors.hosts import RayHosts, answer, as_finished
 from cluster.comm.failure import LostError
 from cluster.core.collector import freeze_imports, no_full_collections
-from cluster.core.errors import Error, UnavailableError
+from cluster.core.errors import Error, FailedPreconditionError, UnavailableError
 from cluster.runtime.runner import Outcome, Runner
 from cluster.runtime.system import System
 
 if TYPE_CHECKING:
+    from actors.snapshots import StoredCopy
     from cluster.checkpoint.distributed.committer import Committer
 
 NAMESPACE = "podslice"
 WHO = "the system actor"
 # Runs take turns in the default group, so every host sees them in one order.
-GROUPS = {"initialize": 1, "control": 1, "saves": 1}
+GROUPS = {"initialize": 1, "control": 1, "saves": 1, "snapshots": 2}
 _POLL_SECONDS = 1.0
 _ROLL_CALL_SECONDS = 5.0  # Ray takes about 2 s to find a node unreachable
 
@@ -43,17 +44,18 @@ class SystemActor:
         self._status_file = status_file
         self._attached = False
         self._committer: Committer | None = None
+        self._fence: str | None = None
 
-    def attach(
-        self, workers: Sequence[Any], planned: bytes, timeout: float, make_committer: list[Any]
-    ) -> None:
-        """`make_committer` holds a reference, since loading it here would slow the start."""
-        self._make_committer = make_committer
+    def attach(self, workers: Sequence[Any], planned: bytes, timeout: float) -> None:
         self._ended: Error | None = None
         self._hosts = RayHosts(workers)
         self._system = System(self._hosts, planned, timeout)
         self._runner = Runner(self._hosts, timeout, _POLL_SECONDS)
         self._attached = True
+
+    def detach(self) -> None:
+        """It answers once the last attempt's runs have ended."""
+        self._attached = False
 
     @ray.method(concurrency_group="control")
     def status(self) -> str:
@@ -68,12 +70,34 @@ class SystemActor:
         """Answers while the process runs."""
 
     @ray.method(concurrency_group="saves")
-    def commit(self, method: str, *arguments: Any) -> tuple[Any, list[output.Record]]:
+    def admit(self, fence: str | None, make_committer: list[Any]) -> None:
+        """`make_committer` holds a reference, since loading it here would slow the start."""
+        self._fence, self._make_committer = fence, make_committer
+        if self._committer is not None:
+            self._committer.abort()
+
+    @ray.method(concurrency_group="saves")
+    def release(self) -> None:
+        """Leaves the job's directories to other writers."""
+        if self._committer is not None:
+            self._committer.close()
+
+    @ray.method(concurrency_group="snapshots", num_returns=2, enable_task_events=False)
+    def copy_snapshot(self, copy: StoredCopy) -> tuple[None, Any]:
+        return None, copy.open()
+
+    @ray.method(concurrency_group="snapshots")
+    def write_snapshot(self, write: Callable[[], Any]) -> Any:
+        return write()
+
+    @ray.method(concurrency_group="saves")
+    def commit(self, fence: str, method: str, *arguments: Any) -> tuple[Any, list[output.Record]]:
+        if fence != self._fence:
+            raise FailedPreconditionError("this save's workers have been replaced")
         if self._committer is None:
-            if method == "close":
-                return None, []
             self._committer = ray.get(self._make_committer[0])()
             freeze_imports()
+        self._committer.fence = fence
         with output.recording() as records, no_full_collections():
             return getattr(self._committer, method)(*arguments), records
 

@@ -10,6 +10,7 @@ from ray.exceptions import RayActorError
 from actors import committer
 from actors.hosts import HostCalls, death
 from actors.packing import Sealed, pack
+from actors.snapshots import Requests
 from actors.streams import Streams
 from cluster.comm.failure import LostError
 from cluster.comm.mailbox import Message
@@ -23,11 +24,11 @@ class Addresses:
     """A handle in every host for every other would have the driver count references to each."""
 
     stem: str
-    bundles: Sequence[int]  # by host
+    numbers: Sequence[int]  # by host
 
     @staticmethod
-    def name(stem: str, bundle: int) -> str:
-        return f"{stem}-host-{bundle}"
+    def name(stem: str, number: int) -> str:
+        return f"{stem}-host-{number}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +36,7 @@ class DriversNode:
     """Where saves are committed."""
 
     system: Any
+    fence: str  # the attempt's
     file_server: FileServerLink | None
 
 
@@ -44,8 +46,9 @@ class RayTransport(HostCalls):
     shares_memory = False
 
     def __init__(self, host: int, peers: Addresses, driver: DriversNode, timeout: float) -> None:
-        self.count, self.file_server = len(peers.bundles), driver.file_server
+        self.count, self.file_server = len(peers.numbers), driver.file_server
         self._peers, self._driver, self._timeout = peers, driver, timeout
+        self.requests = Requests(timeout)
         self._known: dict[int, Any] = {}
         self.streams = Streams(
             host, self.count, lambda peer: self._known[peer].listen.remote(host), timeout
@@ -53,7 +56,7 @@ class RayTransport(HostCalls):
 
     def worker(self, host: int) -> Any:
         if host not in self._known:
-            name = Addresses.name(self._peers.stem, self._peers.bundles[host])
+            name = Addresses.name(self._peers.stem, self._peers.numbers[host])
             try:
                 self._known[host] = ray.get_actor(name, NAMESPACE)
             except ValueError:
@@ -75,4 +78,8 @@ class RayTransport(HostCalls):
         return payload.open() if type(payload) is Sealed else payload
 
     def commit(self, method: str, *arguments: Any) -> Any:
-        return committer.call(self._driver.system, self._timeout, method, *arguments)
+        driver = self._driver
+        return committer.call(driver.system, driver.fence, self._timeout, method, *arguments)
+
+    def ask_keeper(self, method: str, *arguments: Any) -> Any:
+        return self.requests.call(method, *arguments)

@@ -7,16 +7,17 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ray
 from ray import cloudpickle
-from ray.exceptions import RaySystemError
+from ray.exceptions import RayError, RaySystemError
 
-from actors import output, signals, streams
+from actors import output, signals, snapshots, standby, streams
 from actors.code import Code, Installer
 from actors.packing import unpack
 from cluster.backends import jax_system
@@ -38,11 +39,18 @@ if TYPE_CHECKING:
 
 # The program has the default group to itself. No method is async: one would block the others.
 GROUPS = {"mail": 1, "streams": streams.MOST_STREAMS, "control": 2, "storage": 2, "output": 3}
+GROUPS |= {"snapshots": 3}
+_IMPORT_SECONDS = 1.0  # for a standby to finish the import that it is in
+_MODEL_SECONDS = 30.0
 serving: str | None = None  # in a worker's process, the name of its job's system actor
 
 
 class WorkerActor:
-    def __init__(self, output_stem: str) -> None:
+    def __init__(self, output_stem: str, devices: Mapping[str, str] | None) -> None:
+        """`devices` are the variables by which Ray showed this place's first worker its own."""
+        if devices is not None:
+            standby.use_devices(devices)
+        self._warming = standby.Warming()
         self._output = output_stem
         self._outlet = output.capture(output_stem)
         self._installer = Installer(str(Path(output_stem).parent.parent))
@@ -55,8 +63,29 @@ class WorkerActor:
         if self._is_joined:
             self._host.ask_to_stop()
 
-    def pid(self) -> int:
-        return os.getpid()
+    @ray.method(concurrency_group="storage")
+    def warm(self, model: Any) -> None:
+        """Makes this a standby, with the imports of the worker `model`."""
+
+        def find_modules() -> list[str]:
+            with suppress(RayError):
+                asked = model.call_here.remote(standby.safe_modules)
+                return list(ray.get(asked, timeout=_MODEL_SECONDS))
+            return []
+
+        self._warming.run(find_modules)
+
+    def wake(self) -> bool:
+        """Whether this standby is fit to work."""
+        return self._warming.stop(_IMPORT_SECONDS) and not self._is_terminated
+
+    def take_over(
+        self, devices: Mapping[str, str] | None, earlier: list[standby.Process]
+    ) -> tuple[standby.Process, dict[str, str]]:
+        if devices is not None:
+            standby.use_devices(devices)
+        standby.end(earlier)
+        return standby.this_process(), standby.device_variables()
 
     def choose_coordinator(self, node_address: str) -> str:
         return jax_system.free_endpoint(node_address)
@@ -73,6 +102,7 @@ class WorkerActor:
         paths: Paths,
         addresses: Addresses,
         output_plan: OutputPlan,
+        held: Mapping[str, int],
         driver: DriversNode,
         index: int,
         neighbours: int,
@@ -91,7 +121,7 @@ class WorkerActor:
 
             backend = JaxBackend(self._jax_devices)
         self._host = Host(
-            config, index, paths, peers, backend, self._outlet, output_plan, neighbours
+            config, index, paths, peers, backend, self._outlet, output_plan, neighbours, held
         )
         self._activity = Activity(config.hang_timeout, backend)
         self._started, self._is_joined = False, True
@@ -153,6 +183,22 @@ class WorkerActor:
     @ray.method(concurrency_group="storage")
     def store(self, method: str, *arguments: Any) -> Any:
         return getattr(self._host, method)(*arguments)
+
+    @ray.method(concurrency_group="snapshots", enable_task_events=False)
+    def next_request(self, answered: int | None, outcome: Any) -> snapshots.Request | None:
+        return self._peers.requests.next(answered, outcome)
+
+    @ray.method(concurrency_group="snapshots", num_returns=2, enable_task_events=False)
+    def give_snapshot(self, step: int) -> tuple[Any, Any]:
+        return self._host.outbox.give(step)
+
+    @ray.method(concurrency_group="snapshots", num_returns=2, enable_task_events=False)
+    def copy_snapshot(self, copy: snapshots.StoredCopy) -> tuple[None, Any]:
+        return None, copy.open()
+
+    @ray.method(concurrency_group="snapshots")
+    def write_snapshot(self, write: Callable[[], Any]) -> Any:
+        return write()
 
     @ray.method(concurrency_group="output", enable_task_events=False)
     def read_output(self, offsets: output.Offsets, patience: float) -> output.Chunks:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from cluster.backends.jax_cache import private_cache
 from cluster.backends.virtual import Place
 from cluster.core import wording
 from cluster.core.errors import FailedPreconditionError, InvalidArgumentError
@@ -57,6 +58,11 @@ def start_distributed(
     jax = _import_jax(wanted.platform)
     _choose_platform(jax, wanted, wanted.devices_each)
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    # GPU hosts tune kernels together, so one with a cache hit would leave the rest waiting.
+    if (wanted.platform != "gpu" or wanted.hosts == 1) and (cache := private_cache()) is not None:
+        from cluster.core.jax_internals import use_compilation_cache
+
+        use_compilation_cache(cache)
     jax.distributed.initialize(
         coordinator,
         wanted.hosts,

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from cluster.checkpoint.distributed.disks import Disks
 from cluster.checkpoint.distributed.loading import Loader
 from cluster.checkpoint.distributed.renaming import Rename, stored_names
 from cluster.checkpoint.distributed.report import SaveReport
@@ -118,8 +119,15 @@ def restore_path(ranks: SaveGroup, path: PathLike, like: Any, options: Options) 
 
 
 @no_full_collections()
-def restore_from(ranks: SaveGroup, group: Group, path: str, like: Any, options: Options) -> Any:
-    loader = Loader(group, ranks.disks, ranks.noun, path)
+def restore_from(
+    ranks: SaveGroup,
+    group: Group,
+    path: str,
+    like: Any,
+    options: Options,
+    disks: Disks | None = None,
+) -> Any:
+    loader = Loader(group, disks or ranks.disks, ranks.noun, path)
     load = Load(path, ranks.rank, loader.load, partial(group.on_every, f"restore({path!r})"))
     if like is None:
         return ranks.restore_default(load, options)
@@ -169,20 +177,24 @@ def _start(ranks: SaveGroup, request: SaveRequest, take: Callable[[], Snapshot])
         return ranks.saver.start(group, ranks, snapshot, request)
 
 
+def leaves_of(ranks: SaveGroup, state: Any, name: str) -> Mapping[str, Any]:
+    """Of a state that is to be saved as `name`."""
+    open_node = ranks.handlers().open_node
+    leaves = ranks.default_state() if state is None else nests.named_leaves(state, open_node)
+    if not leaves:
+        raise InvalidArgumentError(
+            f"there is nothing to save as {name}: pass a `state` that holds at least "
+            "one array or number"
+        )
+    return leaves
+
+
 def _snapshot(
     ranks: SaveGroup, request: SaveRequest, state: Any, copies: bool, rename: Rename = None
 ) -> Snapshot:
-    handlers = ranks.handlers()
-    leaves = (
-        ranks.default_state() if state is None else nests.named_leaves(state, handlers.open_node)
-    )
-    if not leaves:
-        raise InvalidArgumentError(
-            f"there is nothing to save as {request.prefix}: pass a `state` that holds at least "
-            "one array or number"
-        )
+    leaves = leaves_of(ranks, state, request.prefix)
     renamed = leaves if rename is None else _renamed(leaves, rename)
-    return Snapshot(renamed, handlers, ranks.saver.pool if copies else None)
+    return Snapshot(renamed, ranks.handlers(), ranks.saver.pool if copies else None)
 
 
 def _renamed(leaves: Mapping[str, Any], rename: Rename) -> dict[str, Any]:

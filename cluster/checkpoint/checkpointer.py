@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Self
 
-from cluster.checkpoint.calls import collectives, preparing, start_save
+from cluster.checkpoint.calls import collectives, leaves_of, preparing, start_save
 from cluster.checkpoint.directory.preflight import Stage
 from cluster.checkpoint.directory.retention import Retention
 from cluster.checkpoint.directory.run_directory import DirectorySpec
@@ -23,8 +23,10 @@ from cluster.checkpoint.distributed.save_group import Standalone, as_save_group
 from cluster.checkpoint.distributed.save_task import SaveRequest
 from cluster.checkpoint.distributed.saver import SaveHandle
 from cluster.checkpoint.resuming import Resume
+from cluster.checkpoint.snapshots import shelf
+from cluster.checkpoint.snapshots.taking import SnapshotGroup
 from cluster.checkpoint.unclosed import DirectoryUse
-from cluster.core.errors import InvalidArgumentError
+from cluster.core.errors import FailedPreconditionError, InvalidArgumentError
 from cluster.storage.paths import PathLike
 
 _POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.05, 2.0
@@ -94,7 +96,23 @@ class Checkpointer:
         with self._lock:
             if self._use is not None:
                 self._use.take_over()
+            if isinstance(self._ranks, SnapshotGroup):
+                self._ranks.outdate_snapshots(self.directory, step)
             return start_save(self._ranks, request, state)
+
+    def snapshot(self, step: int, state: Any = None) -> bool:
+        """Keeps `state` in the cluster's memory, where `restore` finds it after a restart.
+
+        It is cheap enough for every step. If the last one is still in flight, it does nothing and
+        returns False, on all hosts alike. The newest is saved when the job ends.
+        """
+        if not isinstance(ranks := self._ranks, SnapshotGroup):
+            raise FailedPreconditionError(
+                "a snapshot needs a podslice job, whose memory outlives this process: "
+                "use worker.checkpoints there, and `save` here"
+            )
+        step = _as_step(step)
+        return ranks.take_snapshot(self._spec, step, leaves_of(ranks, state, shelf.name_of(step)))
 
     def restore(
         self,
@@ -107,9 +125,10 @@ class Checkpointer:
     ) -> tuple[int, Any]:
         """A step, and a new state of the form of `like`. By default it is the latest sound one.
 
-        That is `(0, like)` if nothing was ever saved here. To resume, `like` must take all that
-        was saved; with a `step` or any other option it may take a part. The other options are
-        those of `checkpoint.restore`. A resume also checks that saves will be possible.
+        That may be a snapshot, and is `(0, like)` if nothing was ever saved here. To resume, `like`
+        must take all that was saved; with a `step` or any other option it may take a part. The
+        other options are those of `checkpoint.restore`. A resume also checks that saves will be
+        possible.
         """
         with preparing(self._ranks):
             if not (step is None or (isinstance(step, str) and step == "best")):

@@ -79,6 +79,10 @@ class Reader(ABC):
     def through(self, files: Files) -> "Reader":
         """The same checkpoint, whose files are opened by `files`."""
 
+    def nearest_rank(self, name: str, position: int) -> int | None:
+        """The rank that can read that piece at less cost than others, if there is one."""
+        return None
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_tensors": {}}
 

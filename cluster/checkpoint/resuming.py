@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -18,6 +18,10 @@ from cluster.checkpoint.distributed.restoring import MismatchError, Options
 from cluster.checkpoint.distributed.save_group import SaveGroup
 from cluster.checkpoint.formats.orbax.items import USUAL_ITEMS
 from cluster.checkpoint.formats.orbax.reader import implied_item
+from cluster.checkpoint.snapshots import shelf
+from cluster.checkpoint.snapshots.reader import MemoryDisks
+from cluster.checkpoint.snapshots.shelf import Held
+from cluster.checkpoint.snapshots.taking import SnapshotGroup
 from cluster.comm.group import Group
 from cluster.core import wording
 from cluster.core.errors import DataLossError, Error, FailedPreconditionError, NotFoundError
@@ -86,8 +90,11 @@ class Resume:
 
     def _latest(self) -> tuple[int, Any]:
         past = self._history()
+        self._find_snapshots()
         for _ in range(MOST_RACES):
             if not past.prefixes:
+                if found := self._from_memory():
+                    return found
                 self._check_first_start(past)
                 self._ranks.saver.observer.restored(None, 0)
                 return 0, self._like
@@ -102,6 +109,8 @@ class Resume:
         damage: list[str] = []
         for prefix in past.prefixes:
             step = past.step_at(prefix)
+            if found := self._from_memory(after=step):
+                return found
             try:
                 state = self._restore(prefix, past)
             except MismatchError:
@@ -121,10 +130,44 @@ class Resume:
                 lost = f"FALLING BACK to {prefix}: the work after step {step} is lost"
                 self._say(logging.WARNING, lost)
             return step, state
+        if found := self._from_memory():
+            return found
         raise DataLossError(
             f"every checkpoint in {self._directory} is damaged: bring back a copy, or use an "
             f"empty directory to start again. The latest is {damage[0]}"
         )
+
+    def _find_snapshots(self) -> None:
+        ranks = self._ranks
+        self._steps: list[int] = []  # of those not yet tried, best first
+        self._snapshots: list[Held] = []  # on rank 0
+        self._nodes: Sequence[str] = ()
+        if not isinstance(ranks, SnapshotGroup) or self._directory not in ranks.outbox.newest:
+            return
+
+        def find() -> list[int]:
+            self._snapshots, self._nodes = ranks.ask_keeper("find", self._directory)
+            return [each.step for each in self._snapshots]
+
+        ranks.snapshotter.wait()
+        self._steps = list(self._group.on_first(_RESTORE, find))
+
+    def _from_memory(self, after: int = -1) -> tuple[int, Any] | None:
+        """The newest sound snapshot. A checkpoint of the same step comes first."""
+        while self._steps and self._steps[0] > after:
+            name = shelf.name_of(step := self._steps.pop(0))
+            disks = MemoryDisks(self._snapshots.pop(0) if self._snapshots else None, self._nodes)
+            try:
+                state = restore_from(
+                    self._ranks, self._group, name, self._like, self._options, disks
+                )
+            except DataLossError as error:
+                self._say(logging.WARNING, f"DAMAGED SNAPSHOT of step {step}: {error}")
+                continue
+            self._say(logging.INFO, f"restored {name}")
+            self._ranks.saver.observer.restored(name, step)
+            return step, state
+        return None
 
     def _restore(self, prefix: str, past: History) -> Any:
         options = self._for_orbax(prefix) if prefix in past.orbax else self._options

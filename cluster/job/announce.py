@@ -45,6 +45,8 @@ class Announcer:
                     what = "moving to other nodes, which uses no restart"
                 again = "The new hosts have no variables; the program runs again"
                 log.warning("%s", f"{what}: {cause}. {again}\n{details}".rstrip())
+            case events.Grew(hosts, step):
+                log.info("growing to %d hosts, from the snapshot of step %d", hosts, step)
             case events.SlowHost():
                 log.warning("%s", slowness(event))
             case events.FilesLeft(names, count):

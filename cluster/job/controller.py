@@ -18,17 +18,22 @@ import ray
 
 from actors import system
 from cluster.checkpoint.directory.lease import Holder
-from cluster.comm.failure import LostError
+from cluster.comm.failure import LostError, host_of
 from cluster.config import JobConfig
-from cluster.core.errors import UnavailableError
-from cluster.job.attempt import Attempt, NodeLostError, logs_folder
+from cluster.core.errors import Error, UnavailableError
+from cluster.job.attempt import Attempt, Lasting, NodeLostError
 from cluster.job.connection import connect
-from cluster.job.failure_policy import Cause, Decision, Fault, decide, prevailing
+from cluster.job.crew import Crew
+from cluster.job.failure_policy import Cause, Decision, Fault, Troubles, decide, prevailing
 from cluster.job.monitor import terminated
+from cluster.job.nodes import logs_folder
+from cluster.job.placement import Reservation
 from cluster.job.ray_gang import RayGang
 from cluster.job.ray_metrics import RayMetrics
+from cluster.job.services import Services
 from cluster.job.shipping import Shipper
 from cluster.job.signals import Stopped, exit_if_head_goes, on_sigterm
+from cluster.job.snapshots import RayKeeper
 from cluster.job.status import StatusFile
 from cluster.job.telemetry import Telemetry, faulted
 from cluster.record import events
@@ -92,14 +97,15 @@ class Controller(RayGang):
     def __init__(
         self, config: JobConfig, paths: Paths, address: str | None, telemetry: Telemetry
     ) -> None:
-        self._asked, self._paths = config, paths
+        self._asked, self._troubles = config, Troubles()
+        self._furthest, self._has_progressed, self._began = -1, False, 0.0
         self._telemetry, self._publish = telemetry, telemetry.events.publish
         self._attempt: Attempt | None = None
         self._attempts = self._restarts = 0
         self._stop = _SIGTERM if _unheeded.is_set() else None
         self._lock, self._closed = threading.RLock(), threading.Event()
         name = telemetry.id
-        self._holder = Holder.here(name, f"the job {config.name!r}")
+        holder = Holder.here(name, f"the job {config.name!r}")
         super().__init__(name, Shipper(str(config.folder), bool(config.program), []), config)
         with ExitStack() as cleanup:
             cleanup.callback(self._closed.set)
@@ -109,12 +115,19 @@ class Controller(RayGang):
             self._status = cleanup.enter_context(
                 closing(StatusFile(logs_folder(), telemetry.status))
             )
-            listeners: list[events.Listener] = [self._status]
+            listeners: list[events.Listener] = [self._status, self._note_progress]
             if not self._connection.is_private:  # which exports none
                 listeners.append(RayMetrics(telemetry.status, telemetry.ledger))
             for listener in listeners:
                 telemetry.events.listen(listener)
                 cleanup.callback(telemetry.events.unlisten, listener)
+            reservation = Reservation(config)
+            cleanup.callback(reservation.release)
+            crew = cleanup.enter_context(closing(Crew(config, name)))
+            services = cleanup.enter_context(closing(Services(config, holder, self._status.path)))
+            self._keeper = RayKeeper(services, config.hang_timeout, self._publish)
+            cleanup.callback(self._keeper.shelf.clear)
+            self._job = Lasting(name, paths, telemetry, reservation, crew, services, self._keeper)
             self._current()
             self._cleanup = cleanup.pop_all()
 
@@ -152,6 +165,8 @@ class Controller(RayGang):
         with self._cleanup:
             if self._attempt is not None:
                 self._attempt.finish()
+            else:
+                self._keeper.save([], None)
 
     def _current(self) -> Attempt:
         state = self._starting()
@@ -184,15 +199,7 @@ class Controller(RayGang):
                 self._attempts += 1
                 self._publish(events.AttemptStarted(self._attempts))
                 try:
-                    attempt = Attempt(
-                        self._asked,
-                        self._paths,
-                        self._holder,
-                        self._attempts,
-                        self._telemetry,
-                        self._status.path,
-                        deadline,
-                    )
+                    attempt = self._new_attempt(deadline)
                 except LostError as loss:
                     is_free = isinstance(loss, NodeLostError) and time.monotonic() < deadline
                     fault = Fault(Cause.NODE_LOST_AT_START if is_free else Cause.DEATH, loss)
@@ -200,6 +207,27 @@ class Controller(RayGang):
                 self._attempt, self._system, self.config = attempt, attempt.system, attempt.config
                 self._shipper.nodes = set(attempt.nodes)
             return Running(self._attempt)
+
+    def _new_attempt(self, deadline: float) -> Attempt:
+        job, troubles = self._job, self._troubles
+        self._has_progressed, self._began = False, time.monotonic()
+
+        def tell_of_lack(lack: str) -> None:
+            self._publish(events.Waiting(lack))
+            job.services.system  # noqa: B018  (`podslice status` asks it)
+
+        job.services.clear()
+        job.reservation.fill(
+            deadline, tell_of_lack, troubles.flaky(self._began), troubles.is_stalled
+        )
+        self._publish(events.Reserved())
+        return Attempt(job, deadline, needs_standbys=self._restarts < self._asked.restarts)
+
+    def _note_progress(self, event: events.Event) -> None:
+        if isinstance(event, events.Saved | events.Snapshotted):
+            self._has_progressed |= event.step is None or event.step > self._furthest
+            self._furthest = max(self._furthest, event.step or 0)
+        self._has_progressed |= isinstance(event, events.ProgramReturned)
 
     def _run(self, attempt: Attempt, work: Work) -> State:
         if self._stop is not None:
@@ -218,6 +246,7 @@ class Controller(RayGang):
         if outcome.left_early and (notice := attempt.monitor.notice) is not None:
             return self._after(attempt, notice)
         results = self._results(report)
+        self._keeper.tell()
         self._publish(events.ProgramReturned())
         return Finished(results)
 
@@ -228,7 +257,9 @@ class Controller(RayGang):
         fault = prevailing(met, self._stop, attempt.monitor.notice if attempt else None) or met
         if fault is not met and met.cause in (Cause.PROGRAM_ERROR, Cause.HANG):
             log.warning("after %s came %s: %s", fault, type(met.error).__name__, met)
-        self._publish(faulted(fault.kind, fault.error))
+        self._keeper.tell()
+        if fault.cause is not Cause.GROWTH:
+            self._publish(faulted(fault.kind, fault.error))
         if attempt is not None and met.cause in (Cause.DEATH, Cause.FREEZE):
             attempt.has_losses = True
         match decide(fault.cause, self._asked.restarts - self._restarts):
@@ -249,26 +280,53 @@ class Controller(RayGang):
     def _restart(self, state: Restarting) -> State:
         attempt = state.attempt
         with self._lock:
-            if attempt is self._attempt:
+            if attempt is not self._attempt:  # another thread has seen to it
+                return self._starting()
+            if state.fault.cause is not Cause.GROWTH:
                 self._announce(state.fault, state.decision)
-            if attempt is self._attempt and attempt is not None:
+            if attempt is not None:
                 if not attempt.has_losses and state.fault.cause is not Cause.HANG:
                     attempt.wait_for_saves()
                 attempt.retire()
                 self._attempt = None
-                if attempt.has_losses:
-                    attempt.wait_for_verdict_on_nodes()
+            if state.decision is Decision.RESTART:
+                self._back_off(attempt, state.fault)
         return self._starting() if state.deadline is None else Starting(state.deadline)
+
+    def _back_off(self, attempt: Attempt | None, fault: Fault) -> None:
+        host, now = host_of(fault.error), time.monotonic()
+        node = None if attempt is None or host is None else attempt.nodes[host]
+        known = self._troubles.flaky(now)
+        self._troubles.note(now, node, self._has_progressed, now - self._began)
+        if attempt and len(set(attempt.nodes)) > 1 and node in self._troubles.flaky(now) - known:
+            log.warning("the node %.8s keeps failing: the job leaves it if it has room", node)
+        if pause := self._troubles.pause:
+            log.warning("the last attempts saved no new step, so the next waits %g s", pause)
+            self._publish(events.Waiting(f"{pause:g} s to pass before the next attempt"))
+            time.sleep(pause)
+
+    def _save_snapshots(self, attempt: Attempt | None) -> None:
+        """At a failure or a stop, whose own error comes first. `close` tries again."""
+        try:
+            if attempt is None:
+                self._keeper.save([], None)
+            elif self._keeper.shelf.newest():
+                attempt.wait_for_saves()
+                attempt.write_snapshots()
+        except Error as error:
+            log.warning("the newest snapshot could not be saved: %s", error)
 
     def _fail(self, attempt: Attempt | None, fault: Fault) -> Exception:
         with self._lock:
-            is_live = attempt is self._attempt
+            if is_live := attempt is self._attempt:
+                self._save_snapshots(attempt)
             if attempt and is_live and attempt.config.backend == "jax" and not attempt.has_losses:
                 # Peers may be stuck inside XLA, and a process cannot initialize JAX twice.
                 log.warning(
                     "JAX cannot go on after an error, so the workers and their variables go"
                 )
-                attempt.finish()
+                attempt.wait_for_saves("shut_down")
+                attempt.retire()
                 self._attempt = None
         if fault.cause is Cause.WORKER_SIGTERM and not self._restarts:
             return type(fault.error)(
@@ -285,6 +343,7 @@ class Controller(RayGang):
         self._stop = fault
         if attempt is not None:
             attempt.wait_for_saves()
+        self._save_snapshots(attempt)
         log.warning("stopped before its end (%s). The same command resumes it", fault)
         _unheeded.clear()
         return Stopped()
@@ -324,6 +383,7 @@ class Controller(RayGang):
     def _wait_for(self, call: Any, attempt: Attempt, may_interrupt: bool) -> None:
         """Until the run ends, the monitor finds a fault, or the program is deaf to a notice."""
         monitor, noticed, has_told = attempt.monitor, None, False
+        first = last = self._keeper.last
         while True:
             is_over = ray.wait([call], timeout=_POLL_SECONDS)[0]
             if monitor.fault is not None:
@@ -332,6 +392,10 @@ class Controller(RayGang):
                 return
             if self._stop is not None:
                 monitor.give_notice(self._stop)
+            before, last = last, self._keeper.last
+            if may_interrupt and last is not first and not monitor.program_has_returned:
+                assert last is not None
+                self._leave_at_snapshot(attempt, last.step, is_new=last is not before)
             # On a node that is being drained, a deaf program may still reach its next save.
             if not may_interrupt or monitor.notice is None or monitor.notice.cause is Cause.DRAIN:
                 continue
@@ -345,3 +409,13 @@ class Controller(RayGang):
                 log.warning(
                     "SIGTERM: should_stop() is now true. A second one waits only for a save"
                 )
+
+    def _leave_at_snapshot(self, attempt: Attempt, step: int, is_new: bool) -> None:
+        """A program that takes snapshots loses little when interrupted, so it need not listen."""
+        notice, hosts = attempt.monitor.notice, attempt.preparations.grows_to
+        if notice is not None and not attempt.monitor.program_listens:
+            if is_new or notice.cause is not Cause.DRAIN:
+                raise _Abandoned(notice)
+        elif notice is None and hosts is not None and is_new:
+            self._publish(events.Grew(hosts, step))
+            raise _Abandoned(Fault(Cause.GROWTH, UnavailableError("the job grows")))

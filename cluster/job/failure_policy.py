@@ -1,12 +1,18 @@
 """What follows each kind of fault. The policy only decides; the controller acts."""
 
+from collections import Counter
 from dataclasses import dataclass
 from enum import Enum, auto
+
+_STRIKES, _STRIKE_SECONDS = 3, 3600.0
+_FREE_STALLS, _LONGEST_PAUSE_SECONDS = 2, 60.0
+_LONG_RUN_SECONDS = 600.0  # counts as progress, for a program that shows none
 
 
 class Cause(Enum):
     """In rising order: of two that meet, the later one counts."""
 
+    GROWTH = auto()  # no fault: there is room for more hosts
     PROGRAM_ERROR = auto()
     DEATH = auto()  # of a worker, its node, or the system actor
     FREEZE = auto()
@@ -39,6 +45,7 @@ class Fault:
 
 
 _DECISIONS = {
+    Cause.GROWTH: Decision.MOVE,
     Cause.PROGRAM_ERROR: Decision.FAIL,
     Cause.DEATH: Decision.RESTART,
     Cause.FREEZE: Decision.RESTART,
@@ -59,3 +66,32 @@ def decide(cause: Cause, restarts_left: int) -> Decision:
 def prevailing(*faults: Fault | None) -> Fault | None:
     """The one that explains the others: a host that dies after a drain was announced is no news."""
     return max(filter(None, faults), key=lambda fault: fault.cause.value, default=None)
+
+
+class Troubles:
+    """What the failures so far say about where, and how soon, to start again."""
+
+    def __init__(self) -> None:
+        self._strikes: list[tuple[float, str]] = []
+        self._stalls = 0  # attempts in a row that failed without progress
+
+    def note(self, now: float, node: str | None, has_progressed: bool, seconds: float) -> None:
+        """An attempt has failed after `seconds`, on `node` if that is known."""
+        self._strikes += [] if node is None else [(now, node)]
+        self._stalls = 0 if has_progressed or seconds >= _LONG_RUN_SECONDS else self._stalls + 1
+
+    @property
+    def is_stalled(self) -> bool:
+        return self._stalls > _FREE_STALLS
+
+    @property
+    def pause(self) -> float:
+        doublings = min(self._stalls - _FREE_STALLS - 1, 32)
+        return min(2.0**doublings, _LONGEST_PAUSE_SECONDS) if self.is_stalled else 0.0
+
+    def flaky(self, now: float) -> set[str]:
+        """The nodes that have lately failed again and again, and twice as often as the rest."""
+        self._strikes = [each for each in self._strikes if now - each[0] < _STRIKE_SECONDS]
+        counts = Counter(node for _, node in self._strikes)
+        fewest = min(counts.values()) if len(counts) > 1 else 0
+        return {node for node, count in counts.items() if count >= max(_STRIKES, 2 * fewest)}

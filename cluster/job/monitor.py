@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from actors import system
 from actors.hosts import as_finished
-from cluster.comm.failure import LostError, TerminatedError
+from cluster.comm.failure import LostError, TerminatedError, locate
 from cluster.config import JobConfig
 from cluster.core.errors import UnavailableError
 from cluster.job import local_ray
@@ -188,7 +188,10 @@ class Monitor:
             who = system.WHO if beat.host is None else f"host {beat.host}"
             how = "its process is frozen" if is_frozen else "its node does not answer either"
             silence = f"{who} was silent for heartbeat_timeout ({self._timeout:g} s): {how}"
-            self._end_run(Fault(Cause.FREEZE, LostError(silence)))
+            error = LostError(silence)
+            if beat.host is not None:
+                locate(error, beat.host)
+            self._end_run(Fault(Cause.FREEZE, error))
 
     def _end_run(self, fault: Fault) -> None:
         self.fault = fault

@@ -12,13 +12,13 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from actors import output
 from actors.hosts import wait_for_some
 from cluster.core.errors import UnavailableError
 from cluster.job.console import LIBRARY_NOISE, Console, Stream
 from cluster.job.local_ray import draining_nodes
+from cluster.job.nodes import lost, on
 from cluster.record import events
 from cluster.record.merging import table_of
 from cluster.record.metric_lines import decoded
@@ -27,6 +27,7 @@ from cluster.record.outputs import Collector
 log = logging.getLogger("podslice")
 _POLL_SECONDS = 60.0  # a host answers as soon as it has written anything
 _READ_SECONDS = 20.0
+_STANDBY_SECONDS = 3.0
 _SKEW_SECONDS = 0.25  # a smaller difference between two clocks may be the delay of a call
 
 
@@ -55,7 +56,9 @@ class Relay:
         nodes: Sequence[str],
         publish: events.Listener,
         collector: Collector,
+        standby_on: Callable[[str], Any],
     ) -> None:
+        self._standby_on = standby_on
         self._sources = [
             _Source(*each, (Stream(i, False), Stream(i, True)))
             for i, each in enumerate(zip(workers, stems, nodes, strict=True))
@@ -87,8 +90,10 @@ class Relay:
             if not each.is_dead and (sizes is None or sizes[each.host] != each.offsets)
         ]
         if sizes is None:
-            for source in [each for each in sources if each.host in self._silent]:
+            gone = lost({each.node for each in sources})
+            for source in [s for s in sources if s.host in self._silent or s.node in gone]:
                 sources.remove(source)
+                source.is_dead = source.node in gone
                 self._read_files(source)
         while sources:
             reads = [(source, *self._request(source, 0)) for source in sources]
@@ -113,7 +118,7 @@ class Relay:
                 offsets, read = self._request(source, _POLL_SECONDS)
                 reads[read] = source, offsets
             idle = []
-            for read in wait_for_some(list(reads), 0.1)[0]:
+            for read in wait_for_some(list(reads), 0.05)[0]:
                 source, offsets = reads.pop(read)
                 try:
                     self._take(source, offsets, ray.get(read))
@@ -154,14 +159,20 @@ class Relay:
         """On a worker's node, whether or not the worker still answers."""
         if source.node == self._here:
             return function(*arguments)
+        is_up = not source.is_dead and source.host not in self._silent
         try:
-            with suppress(ray.exceptions.RayActorError):
-                if not source.is_dead and source.host not in self._silent:
+            if is_up:
+                with suppress(ray.exceptions.RayActorError):
                     call = source.actor.call_here.remote(function, *arguments)
                     return ray.get(call, timeout=_READ_SECONDS)
+            if lost([source.node]):
+                raise UnavailableError(f"the node of host {source.host} is gone")
+            if (spare := self._standby_on(source.node)) is not None:
+                with suppress(ray.exceptions.RayActorError, ray.exceptions.GetTimeoutError):
+                    call = spare.call_here.remote(function, *arguments)
+                    return ray.get(call, timeout=_STANDBY_SECONDS)
             if source.node not in draining_nodes():  # which start no task
-                there = NodeAffinitySchedulingStrategy(source.node, soft=False)
-                task = output.call_on_node.options(scheduling_strategy=there)
+                task = output.call_on_node.options(scheduling_strategy=on(source.node))
                 return ray.get(task.remote(function, *arguments), timeout=_READ_SECONDS)
         except RayTaskError as error:
             raise error.cause from None

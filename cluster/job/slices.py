@@ -9,10 +9,9 @@ import math
 import os
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
 
 import ray
 from ray.util import tpu
@@ -23,16 +22,15 @@ from cluster.core import wording
 from cluster.core.errors import InvalidArgumentError
 from cluster.core.generations import find_generation, split_slice
 from cluster.job import local_ray
+from cluster.job.nodes import Node
 
-_NAME, _WORKER = "ray.io/tpu-slice-name", "ray.io/tpu-worker-id"
-_SHAPE, _POD_TYPE, _NODE = "ray.io/tpu-topology", "ray.io/tpu-pod-type", "ray.io/node-id"
+NAME_LABEL, _WORKER = "ray.io/tpu-slice-name", "ray.io/tpu-worker-id"
+_SHAPE, _POD_TYPE, NODE_LABEL = "ray.io/tpu-topology", "ray.io/tpu-pod-type", "ray.io/node-id"
 _RAY_NAMES = {"v5e": "v5litepod"}
 _ONE_CORE = ("v5e", "v6e")  # a pod type counts cores, and the other generations have two per chip
 _POLL_SECONDS = 1.0
 _MOST_POLLS = 60
 _MOST_KINDS_SHOWN = 6
-
-Node = Mapping[str, Any]  # as `ray.nodes` describes it
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,7 +102,7 @@ def survey(nodes: Iterable[Node], free: Mapping[str, Mapping[str, float]]) -> li
     by_name: dict[str, list[Node]] = defaultdict(list)
     for node in nodes:
         if node["Alive"] and node["Resources"].get("TPU"):
-            by_name[node["Labels"].get(_NAME) or node["NodeID"]].append(node)
+            by_name[node["Labels"].get(NAME_LABEL) or node["NodeID"]].append(node)
     return [
         Slice(
             sorted(members, key=_worker),
@@ -124,13 +122,26 @@ def shortage(wanted: Wanted, slices: Sequence[Slice]) -> str:
     return f"{lack}; the cluster has {', '.join(have) or 'no TPU nodes'}"
 
 
+def _without(shunned: Collection[str]) -> list[Slice]:
+    staying = [node for node in ray.nodes() if node["NodeID"] not in shunned]
+    return survey(staying, local_ray.free_resources())
+
+
+def has_idle(config: JobConfig, shunned: Collection[str]) -> bool:
+    return any(each.is_idle and each.fits(Wanted.of(config)) for each in _without(shunned))
+
+
 def reserve_slice(
-    config: JobConfig, cleanup: ExitStack, lacking: Callable[[str, bool], None]
+    config: JobConfig,
+    cleanup: ExitStack,
+    lacking: Callable[[str, bool], None],
+    shunned: Callable[[], set[str]],
+    flaky: set[str],
 ) -> tpu.SlicePlacementGroup:
     """A slice whose bundle i is placed on worker i. `cleanup` frees it.
 
     While there is none, `lacking` hears why and whether more nodes are needed. It ends the wait
-    by raising.
+    by raising. A slice with a `flaky` node is the last resort.
     """
     wanted, attempts = Wanted.of(config), 0
     asked_for: dict[str, str] | None = None
@@ -146,9 +157,8 @@ def reserve_slice(
 
     with ExitStack() as demand:
         while True:
-            draining = local_ray.draining_nodes()
-            staying = [node for node in ray.nodes() if node["NodeID"] not in draining]
-            slices = survey(staying, local_ray.free_resources())
+            away = shunned()
+            slices = _without(away | flaky if flaky and has_idle(config, away | flaky) else away)
             fitting = [each for each in slices if each.fits(wanted)]
             if idle := [each for each in fitting if each.is_idle]:
                 demand.close()
@@ -170,8 +180,12 @@ def reserve_slice(
 def _shunning(wanted: Wanted, slices: Sequence[Slice]) -> dict[str, str]:
     """Selects no slice that has the wanted number of chips in another shape."""
     alike = (each for each in slices if each.label(_POD_TYPE) == wanted.pod_type)
-    names = [each.label(_NAME) for each in alike if each.label(_NAME) and not each.is_kind(wanted)]
-    return {_NAME: f"!in({','.join(names)})"} if names else {}
+    names = [
+        each.label(NAME_LABEL)
+        for each in alike
+        if each.label(NAME_LABEL) and not each.is_kind(wanted)
+    ]
+    return {NAME_LABEL: f"!in({','.join(names)})"} if names else {}
 
 
 def _claim(wanted: Wanted, selector: dict[str, str], held: ExitStack) -> PlacementGroup:
@@ -189,7 +203,11 @@ def _take(
 ) -> tpu.SlicePlacementGroup | None:
     """None if something else got there first."""
     first = chosen.nodes[0]
-    selector = {_NAME: chosen.label(_NAME)} if wanted.hosts > 1 else {_NODE: first["NodeID"]}
+    selector = (
+        {NAME_LABEL: chosen.label(NAME_LABEL)}
+        if wanted.hosts > 1
+        else {NODE_LABEL: first["NodeID"]}
+    )
     has_head = wanted.head in first["Resources"]  # a lone host without a name has none
     if has_head and not is_granted(_claim(wanted, selector, held)):
         return None

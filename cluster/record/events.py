@@ -110,6 +110,20 @@ class Restarted(Event):
     allowed: int = 0
 
 
+class Grew(Event):
+    """The job ends an attempt at the snapshot of `step`, to go on with `hosts`."""
+
+    hosts: int
+    step: int
+
+
+class Snapshotted(Event):
+    """A snapshot was whole at this time. Only a few are told of: those that are last, at least."""
+
+    name: str
+    step: int
+
+
 class Progress(Event):
     """Host 0 has reported `step`, the last of `count` since the event before."""
 
@@ -251,6 +265,8 @@ AnyEvent: TypeAlias = (
     | Preempted
     | Faulted
     | Restarted
+    | Grew
+    | Snapshotted
     | Progress
     | SlowHost
     | SaveStarted

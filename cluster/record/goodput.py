@@ -87,6 +87,10 @@ class Ledger:
             case events.SaveStarted(prefix, step):
                 self._step(step, event.time, 1, is_report=False)
                 self._mark(os.path.basename(prefix), event.time)
+            case events.Snapshotted(name, step):
+                if event.time > self._opened:
+                    self._step(step, event.time, 1, is_report=False)
+                self._mark(name, event.time, self._opened - event.time)
             case events.ProgramReturned() | events.Faulted():
                 self._end_program(event.time, isinstance(event, events.ProgramReturned))
             case events.Restarted():
@@ -160,9 +164,10 @@ class Ledger:
                 self._marks[name] = mark._replace(seconds=mark.seconds + moved)
         program.lead, program.saves = 0.0, []
 
-    def _mark(self, name: str, time: float) -> None:
+    def _mark(self, name: str, time: float, since: float = 0.0) -> None:
+        """`since` is the productive seconds that have been counted after `time`."""
         self._marks.pop(name, None)
-        self._marks[name] = _Mark(self._totals[Use.PRODUCTIVE], time)
+        self._marks[name] = _Mark(max(self._totals[Use.PRODUCTIVE] - since, 0.0), time)
         if len(self._marks) > _MOST_MARKS:
             del self._marks[next(iter(self._marks))]
         if self._program and self._program.lead and name not in self._program.saves:

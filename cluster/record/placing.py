@@ -52,7 +52,9 @@ class Placer:
                 self.signs |= {"saved"}
             case events.Watching(watched) if watched.rstrip("/") == directory:
                 self.signs |= {"watches"}
-            case events.Reports() | events.SaveStarted() | events.Restored(None):
+            case events.Reports() | events.SaveStarted() | events.Snapshotted():
+                self.signs |= {"trains"}
+            case events.Restored(None):
                 self.signs |= {"trains"}
             case events.Faulted():
                 self.signs |= {"failed"}

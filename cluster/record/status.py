@@ -16,6 +16,7 @@ _STATES: dict[type[Event], str] = {
     events.ProgramReturned: "idle",
     events.Faulted: "idle",
     events.Restarted: "restarting",
+    events.Grew: "restarting",
 }
 
 
@@ -61,6 +62,8 @@ class StatusKeeper:
                 status.last_checkpoint = prefix
                 if step is not None and (not status.metrics or type(event) is events.Restored):
                     status.step = step
+            case events.Snapshotted(_, step) if not status.metrics:
+                status.step = step
             case events.Metrics(rows):
                 self._note(rows)
 

@@ -160,6 +160,8 @@ class _Story:
                 name = os.path.basename(prefix)
                 summary.checkpoints.append(Checkpoint(event.time, name, step, size, seconds))
                 summary.step = summary.step if self._has_reports or step is None else step
+            case events.Snapshotted(_, step) if not self._has_reports:
+                summary.step = step
             case events.Restored(_, int(step)) if summary.attempts:
                 self._note_restore(summary.attempts[-1], step)
             case events.Faulted(kind, cause, details, host):

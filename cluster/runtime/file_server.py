@@ -67,6 +67,9 @@ class FileServer:
             if (file := self._incoming.pop(path, None)) is not None:
                 file.close()
 
+    def dismiss_all(self) -> None:
+        self.dismiss(list(self._incoming))
+
     def create(self, path: str) -> None:
         with self._expected(path) as file:
             file.sink = storage_for(path).create(path)

@@ -6,7 +6,7 @@ import pickle
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from cluster.backends.backend import Backend
 from cluster.backends.virtual import VirtualChips
 from cluster.checkpoint.checkpointer import Checkpointer
 from cluster.checkpoint.distributed.saver import Saver
+from cluster.checkpoint.snapshots.taking import Outbox
 from cluster.comm.channel import Call, Channel
 from cluster.comm.failure import Failure, ReleasedError
 from cluster.comm.mailbox import Mailbox, Message
@@ -29,10 +30,10 @@ from cluster.runtime.hangs import Pulse, Wait
 from cluster.runtime.host_config import HostConfig
 from cluster.runtime.interrupt import Interrupted, interrupt, stack_of
 from cluster.runtime.job_group import JobGroup
-from cluster.runtime.journal import Journal, Outlet
+from cluster.runtime.journal import Journal, Outlet, SnapshotObserver
 from cluster.runtime.leftovers import files_left
 from cluster.runtime.paths import Paths
-from cluster.runtime.run import MAIN, SAVES, CurrentRun, Run
+from cluster.runtime.run import MAIN, SAVES, SNAPSHOTS, CurrentRun, Run
 from cluster.runtime.transport import Transport
 from cluster.runtime.worker import Worker
 
@@ -58,7 +59,10 @@ class Host(VirtualChips):
         outlet: Outlet,
         output_plan: outputs.OutputPlan,
         neighbours: int = 0,
+        snapshots: Mapping[str, int] | None = None,
     ) -> None:
+        """`snapshots` has the newest step of each directory for which the job holds any."""
+        self.outbox = Outbox(snapshots or {})
         self._hosts, self._backend = config.hosts, backend
         each, places = self._hosts.devices_each, backend.places()
         own = places and places[index * each : (index + 1) * each]
@@ -86,11 +90,13 @@ class Host(VirtualChips):
                 result = self._call_user(work)
             finally:
                 run.thread = None
-            ending = run.end_saves()
+            endings = run.end_saves()
             assert self._worker is not None
             self._worker._end_run()
             run.saver.wait()
-            ending.result()
+            run.snapshotter.wait()
+            for ending in endings:
+                ending.result()
             patience = self.config.hang_timeout
         except Interrupted:
             return Failure.of(ReleasedError("another host failed"), self.index), None
@@ -106,14 +112,14 @@ class Host(VirtualChips):
         self.settle()
         channels = {
             name: Channel(name, number, self.index, self._mailbox, self._peers)
-            for name in (MAIN, SAVES)
+            for name in (MAIN, SAVES, SNAPSHOTS)
         }
-        saver = Saver(self._journal)
+        savers = Saver(self._journal), Saver(SnapshotObserver(self._journal))
         with self._lock:
             if (last := self._current.run) is not None:
-                self._mailbox.close(last.number, SAVES, "the run is over")
+                self._close_saves(last.number, "the run is over")
                 self._mailbox.forget_before(last.number)
-            run = self._current.run = Run(number, channels, saver, threading.get_ident())
+            run = self._current.run = Run(number, channels, *savers, threading.get_ident())
             if self._aborted >= number:
                 run.end_saves()
         return run
@@ -151,7 +157,9 @@ class Host(VirtualChips):
         context.register_custom_device(f"{prefix}MESH:0", device)
         for kind, entry in config.custom_devices.items():
             context.register_custom_device(f"{prefix}{kind}:0", self._custom_device(*entry))
-        group = JobGroup(config, self._paths, device, self._backend, self._current, self._peers)
+        group = JobGroup(
+            config, self._paths, device, self._backend, self._current, self._peers, self.outbox
+        )
         checkpoints = None
         if config.directory is not None:
             directory, allowed = self._paths.for_writing(config.directory), config.owner.may_change
@@ -205,11 +213,15 @@ class Host(VirtualChips):
             number = self._current.run.number if self._current.run else 0
         self._mailbox.close(number, MAIN, cause)
         if host_died:
-            self._mailbox.close(number, SAVES, cause)
+            self._close_saves(number, cause)
         with self._lock:
             self._aborted, run = max(self._aborted, number), self._current.run
         if run is not None and run.number == number:
             threading.Thread(target=_stop, args=(run,), daemon=True).start()
+
+    def _close_saves(self, number: int, cause: str) -> None:
+        for channel in (SAVES, SNAPSHOTS):
+            self._mailbox.close(number, channel, cause)
 
     def settle(self) -> None:
         """Wait for the save that a failed run left under way."""
@@ -219,11 +231,12 @@ class Host(VirtualChips):
                 time.sleep(0.01)
             run.end_saves()
             run.saver.settle(is_heard=self.index == 0)
+            run.snapshotter.settle(is_heard=False)
 
     def shut_down(self) -> None:
         self.settle()
         if (run := self._current.run) is not None:
-            self._mailbox.close(run.number, SAVES, "the job is over")
+            self._close_saves(run.number, "the job is over")
         if self._worker is not None:
             self._worker.context.close()
         if left := files_left(Path(self.code_folder), self._born):
@@ -252,6 +265,7 @@ class Host(VirtualChips):
             return Pulse()
         is_busy, xla_wait = activity.sample(run.thread)
         saver, wait = run.saver, None
+        is_saving = saver.is_saving or run.snapshotter.is_saving
         if run.number > self._aborted:
             if xla_wait is not None:
                 wait = Wait("waited inside XLA", xla_wait, is_in_xla=True)
@@ -259,12 +273,14 @@ class Host(VirtualChips):
                 wait = Wait(str(call), call.sequence)
             elif (prefix := saver.awaited()) is not None:
                 wait = Wait(f"waited for the save of {prefix}", saver.started)
+            elif (name := run.snapshotter.awaited()) is not None:
+                wait = Wait(f"waited for {name}", run.snapshotter.started)
         return Pulse(
             wait,
-            is_finished=run.thread is None and wait is None and not saver.is_saving,
+            is_finished=run.thread is None and wait is None and not is_saving,
             has_returned=run.thread is None,
             is_busy=is_busy,
-            is_saving=saver.is_saving,
+            is_saving=is_saving,
             pending_save=saver.started if saver.is_pending else None,
             listens=run.listens,
         )

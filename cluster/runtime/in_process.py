@@ -1,5 +1,6 @@
 """A job with no Ray: the same hosts, phases and collectives, on threads of this process."""
 
+import copy
 import os
 import tempfile
 import threading
@@ -7,12 +8,16 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
 from contextlib import closing, suppress
+from dataclasses import dataclass
 from typing import Any
 
 from cluster.backends import jax_system
 from cluster.backends.backend import Backend
 from cluster.checkpoint.directory.lease import Holder
+from cluster.checkpoint.directory.run_directory import DirectorySpec
 from cluster.checkpoint.distributed.committer import Committer
+from cluster.checkpoint.snapshots.files import Data
+from cluster.checkpoint.snapshots.shelf import Held, Share
 from cluster.comm.mailbox import Message
 from cluster.config import JobConfig
 from cluster.core import wording
@@ -25,10 +30,32 @@ from cluster.runtime.file_server import FileServerLink
 from cluster.runtime.hangs import Clock, HangDetector, hang_error
 from cluster.runtime.host import Host
 from cluster.runtime.host_config import HostConfig
+from cluster.runtime.keeper import Keeper
 from cluster.runtime.paths import Paths
 from cluster.runtime.runner import HostOutcome, Runner
 from cluster.runtime.system import System
 from cluster.runtime.work import Work
+
+
+@dataclass(eq=False)
+class _LocalCopy:
+    data: Data
+    node: str = ""
+
+    def open(self) -> Data:
+        return self.data
+
+
+class _LocalKeeper(Keeper):
+    def __init__(self, hosts: Sequence[Host], publish: events.Listener) -> None:
+        super().__init__(publish)
+        self._hosts, self.nodes = hosts, [""] * len(hosts)
+
+    def keep(self, spec: DirectorySpec, step: int, sizes: Sequence[int]) -> None:
+        self.shelf.make_way(spec.path)
+        given = (host.outbox.give(step) for host in self._hosts)
+        shares = [Share(labels, [_LocalCopy(copy.deepcopy(data))]) for labels, data in given]
+        self.add(Held(spec, step, shares))
 
 
 class ThreadGang:
@@ -58,6 +85,7 @@ class ThreadGang:
         self.hosts = [Host(own, i, paths, self, backend, self, plan) for i in range(self.count)]
         self.system = System(self, config.topology.to_bytes(), config.init_timeout)
         self._committer = Committer(Holder.here(uuid.uuid4().hex, f"the job {config.name!r}"))
+        self._keeper = _LocalKeeper(self.hosts, stream.publish)
         self._runner = Runner(self, config.init_timeout, min(config.hang_timeout / 4, 1))
         self._turn = threading.Lock()
         platform = "virtual" if config.platform == "cpu" else config.platform
@@ -109,6 +137,10 @@ class ThreadGang:
     def close(self) -> None:
         with closing(self._collector), closing(self._committer):
             self.call("shut_down", dict.fromkeys(range(self.count), ()), self.config.hang_timeout)
+            self._keeper.write_out(self.commit, lambda writes: [w() or set() for _, w in writes])
+
+    def ask_keeper(self, method: str, *arguments: Any) -> Any:
+        return getattr(self._keeper, method)(*arguments)
 
     def finished(self, calls: Mapping[Any, int], timeout: float) -> Iterator[tuple[int, Any]]:
         with suppress(TimeoutError):

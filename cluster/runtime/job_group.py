@@ -10,15 +10,15 @@ from cluster.checkpoint.directory.retention import Retention
 from cluster.checkpoint.directory.run_directory import DirectorySpec
 from cluster.checkpoint.distributed.disks import Disks
 from cluster.checkpoint.distributed.restoring import Load, Options
-from cluster.checkpoint.distributed.save_group import SaveGroup
 from cluster.checkpoint.distributed.saver import Saver
 from cluster.checkpoint.distributed.snapshot import Snapshot
+from cluster.checkpoint.snapshots.taking import Outbox, SnapshotGroup
 from cluster.comm.group import Group
 from cluster.runtime.host_config import HostConfig
 from cluster.runtime.named_variables import NamedVariables
 from cluster.runtime.node_disks import NodeDisks
 from cluster.runtime.paths import Paths
-from cluster.runtime.run import MAIN, SAVES, CurrentRun
+from cluster.runtime.run import MAIN, SAVES, SNAPSHOTS, CurrentRun
 from cluster.runtime.transport import Transport
 from cluster.runtime.variable_restore import restore_variables
 from cluster.spmd import MeshDevice
@@ -26,7 +26,7 @@ from cluster.spmd.leaves import MeshLeaves
 from cluster.storage.paths import PathLike
 
 
-class JobGroup(SaveGroup):
+class JobGroup(SnapshotGroup):
     noun, timeout_setting = "host", "hang_timeout"
 
     def __init__(
@@ -37,7 +37,9 @@ class JobGroup(SaveGroup):
         backend: Backend,
         current: CurrentRun,
         peers: Transport,
+        outbox: Outbox,
     ) -> None:
+        self.outbox = outbox
         self.rank, (self.size, self.devices_each) = device.host, astuple(device.hosts)
         self.timeout, self.owner = config.hang_timeout, config.owner
         self.own_handlers = [MeshLeaves(device), *backend.leaf_handlers(self.rank, self.size)]
@@ -51,6 +53,16 @@ class JobGroup(SaveGroup):
     @property
     def saver(self) -> Saver:
         return self._current.get().saver
+
+    @property
+    def snapshotter(self) -> Saver:
+        return self._current.get().snapshotter
+
+    def ask_keeper(self, method: str, *arguments: Any) -> Any:
+        return self._peers.ask_keeper(method, *arguments)
+
+    def for_snapshot(self) -> Group:
+        return self._current.get().channels[SNAPSHOTS]
 
     def commit(self, method: str, *arguments: Any) -> Any:
         return self._peers.commit(method, *arguments)

@@ -217,6 +217,19 @@ class Journal(Observer):
         return tables
 
 
+class SnapshotObserver(Observer):
+    """A snapshot's time counts as a save's, but it waits for no record."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+
+    def saving(self) -> AbstractContextManager[None]:
+        return self._journal.saving()
+
+    def shards_written(self) -> None:
+        self._journal._flush()  # the steps that it holds are not redone
+
+
 def _is_ready(value: Any) -> bool:
     try:
         return type(value) is not Later or value.is_ready()

@@ -9,7 +9,7 @@ from cluster.checkpoint.distributed.saver import Saver
 from cluster.comm.channel import Channel
 from cluster.core.errors import FailedPreconditionError
 
-MAIN, SAVES = "main", "saves"
+MAIN, SAVES, SNAPSHOTS = "main", "saves", "snapshots"
 
 
 @dataclass(slots=True)
@@ -17,14 +17,16 @@ class Run:
     number: int
     channels: dict[str, Channel]
     saver: Saver
+    snapshotter: Saver
     thread: int | None  # the thread that runs the user's function, while it does
     declared: set[str] = field(default_factory=set)  # variables that this run made or restored
     listens: bool = False  # whether it has called should_stop
     has_stopped: bool = False  # whether that has been true
 
-    def end_saves(self) -> Future[None]:
+    def end_saves(self) -> list[Future[None]]:
         """Take no more. A host that still starts one then gets an error, not a hang."""
-        return self.saver.end(self.channels[SAVES].end)
+        savers = {SAVES: self.saver, SNAPSHOTS: self.snapshotter}
+        return [saver.end(self.channels[name].end) for name, saver in savers.items()]
 
 
 class CurrentRun:

@@ -24,3 +24,7 @@ class Transport(Peers, Protocol):
     def commit(self, method: str, *arguments: Any) -> Any:
         """Call a method of the job's `Committer`."""
         ...
+
+    def ask_keeper(self, method: str, *arguments: Any) -> Any:
+        """On host 0: call a method of the driver's `Keeper` of snapshots."""
+        ...

@@ -71,6 +71,11 @@ class RunDirectory:
         self._note(Contact.REACHED)
         return list(past.steps)
 
+    def latest_step(self) -> int:
+        """That from which a job would resume, or -1."""
+        past = steps.history(self.path)
+        return past.step_at(past.prefixes[0]) if past.prefixes else -1
+
     def was_reached(self) -> bool:
         """Whether its storage has ever answered this job. If not, a failure is no mere outage."""
         return self._contact >= Contact.REACHED

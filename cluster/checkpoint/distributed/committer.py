@@ -15,14 +15,17 @@ from cluster.checkpoint.commit.fence import committing_under
 from cluster.checkpoint.directory.lease import Holder
 from cluster.checkpoint.directory.run_directory import DirectorySpec, RunDirectory
 from cluster.checkpoint.formats.bundle.writer import Destination
+from cluster.core.errors import FailedPreconditionError
 from cluster.storage.files import is_url
 
 
 class Committer:
-    """One save at a time. `memory` starts the names of local files that outlast a restart."""
+    """One save at a time. `memory` starts the names of local files that outlast this process."""
 
-    def __init__(self, holder: Holder, fence: str | None = None, memory: str | None = None) -> None:
-        self._holder, self._fence, self._memory = holder, fence, memory
+    def __init__(self, holder: Holder, memory: str | None = None) -> None:
+        self.fence: str | None = None  # under which it commits
+        self._holder, self._memory = holder, memory
+        self._saving: transaction.Transaction | None = None
         self._directories: dict[str, RunDirectory] = {}
         self._reached: set[str] = set()
         self._cleanup = ExitStack()
@@ -42,19 +45,23 @@ class Committer:
     def commit(
         self, step: int | None, with_nans: Collection[str], metrics: Mapping[str, float]
     ) -> None:
+        saving, self._saving = self._saving, None
+        if saving is None:
+            raise FailedPreconditionError("this save was given up, so it is dropped")
         with ExitStack() as committing:
             with self._cleanup:
                 committing.enter_context(
-                    nullcontext() if self._fence is None else committing_under(self._fence)
+                    nullcontext() if self.fence is None else committing_under(self.fence)
                 )
                 if self._into is not None:
                     self._into.claim()  # a lease can run out during a long upload
-                self._saving.commit()
+                saving.commit()
             if self._into is not None and step is not None:
                 self._into.record(step, with_nans, metrics)
 
     def abort(self) -> None:
         """Removes what was written of a save that has not been committed."""
+        self._saving = None
         self._cleanup.close()
 
     def has_reached(self, path: str) -> bool:

@@ -110,11 +110,12 @@ class RestorePlan:
     def _deal(
         self, number: int, passed_on: list[tuple[int, Box, int]], direct: dict[int, list[int]]
     ) -> dict[int, list[int]]:
-        """Each piece goes to the rank that has least to pass on so far."""
+        """Each piece goes to the nearest rank, or else to the one with least to pass on so far."""
         needs = {rank: list(each) for rank, each in direct.items()} if passed_on else direct
         for position, piece, size in passed_on:
-            burden, rank = self._burdens[0]
-            heapq.heapreplace(self._burdens, (burden + size, rank))
+            if (rank := self._reader.nearest_rank(self._names[number], position)) is None:
+                burden, rank = self._burdens[0]
+                heapq.heapreplace(self._burdens, (burden + size, rank))
             self.duties[rank].for_others.append((number, piece))
             needs.setdefault(rank, []).append(position)
         return needs

@@ -75,6 +75,9 @@ class LeafHandler(ABC):
         """
         return like
 
+    def wait_for(self, leaf: Any) -> None:  # noqa: B027
+        """Until the device has computed it."""
+
     @abstractmethod
     def take(self, leaf: Any, staging: Staging) -> Shards:
         """On the program's thread. What can change once the save has begun goes to `staging`."""

@@ -34,6 +34,11 @@ class JaxLeaves(LeafHandler):
     def open_node(self, node: Any) -> nests.Opened | None:
         return open_pytree(node)
 
+    def wait_for(self, leaf: Any) -> None:
+        is_array = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+        if is_array and not leaf.is_deleted():
+            leaf.block_until_ready()
+
     def take(self, leaf: Any, staging: Staging) -> Shards:
         if isinstance(leaf, jax.ShapeDtypeStruct | jax.core.Tracer):
             raise InvalidArgumentError("it has no values: save arrays, outside jax.jit")

@@ -39,9 +39,7 @@ def _calls() -> str:
             "1 JAX array, still being computed": lambda: {"loss": slow(matrix)},
         }
         return {
-            kind: median(
-                seconds_each(partial(worker.report, 1, **make()), 500) for _ in range(7)
-            )
+            kind: median(seconds_each(partial(worker.report, 1, **make()), 500) for _ in range(7))
             for kind, make in kinds.items()
         }
 

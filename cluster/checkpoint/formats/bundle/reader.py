@@ -40,13 +40,16 @@ _MAX_SHARDS = 1_000_000
 Entries: TypeAlias = dict[bytes, bytes]
 
 
-def encode_index(entries: Mapping[bytes, bytes], shard_count: int, big_endian: bool) -> bytes:
-    header = BundleHeaderProto(
+def encode_header(shard_count: int, big_endian: bool) -> bytes:
+    return BundleHeaderProto(
         num_shards=shard_count,
         endianness=BundleHeaderProto.BIG if big_endian else BundleHeaderProto.LITTLE,
         version=VersionDef(producer=_VERSION),
-    )
-    return table.encode({b"": header.SerializeToString(), **entries})
+    ).SerializeToString()
+
+
+def encode_index(entries: Mapping[bytes, bytes], shard_count: int, big_endian: bool) -> bytes:
+    return table.encode({b"": encode_header(shard_count, big_endian), **entries})
 
 
 def decode_header(encoded: bytes | None, path: str) -> BundleHeaderProto:
@@ -193,6 +196,13 @@ class BundleReader(Reader):
 
     def keys(self) -> list[str]:
         return [slices.decode_name(key) for key in self._index.entries if key[0]]
+
+    def shard_of(self, name: str, position: int) -> int:
+        """The number of the data file with that piece. No data file is opened."""
+        key = slices.encode_name(name)
+        if suffixes := self._index.listing(key).suffixes:
+            key = slices.piece_stem(key) + suffixes[position]
+        return self._index.entry(key).shard_id
 
     def _find(self, name: str) -> StoredTensor | None:
         try:

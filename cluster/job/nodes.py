@@ -1,0 +1,53 @@
+"""Which of Ray's nodes are there. Ray itself takes 12 s to find one dead."""
+
+import socket
+from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+Node: TypeAlias = Mapping[str, Any]  # as `ray.nodes` describes it
+_CONNECT_SECONDS = 2.5  # long enough for TCP to send a lost first packet again
+_MOST_AT_ONCE = 256
+
+
+def own_node() -> str:
+    node: str = ray.get_runtime_context().get_node_id()
+    return node
+
+
+def by_id() -> dict[str, Node]:
+    return {node["NodeID"]: node for node in ray.nodes()}
+
+
+def on(node: str) -> NodeAffinitySchedulingStrategy:
+    return NodeAffinitySchedulingStrategy(node, soft=False)
+
+
+def logs_folder(node: Node | None = None) -> Path:
+    """Ray's, on that node or on the driver's. It goes with the Ray."""
+    return Path((node or by_id()[own_node()])["ObjectStoreSocketName"]).parent.parent / "logs"
+
+
+def lost(nodes: Collection[str]) -> set[str]:
+    """Those that Ray knows dead, or whose raylet takes no connection."""
+    if not (others := list(set(nodes) - {own_node()})):
+        return set()
+    known = by_id()
+    with ThreadPoolExecutor(min(len(others), _MOST_AT_ONCE)) as pool:
+        answers = pool.map(_answers, map(known.get, others))
+        return {node for node, answer in zip(others, answers, strict=True) if not answer}
+
+
+def _answers(node: Node | None) -> bool:
+    if node is None or not node["Alive"]:
+        return False
+    address = node["NodeManagerAddress"], node["NodeManagerPort"]
+    try:
+        socket.create_connection(address, _CONNECT_SECONDS).close()
+    except OSError:
+        return False
+    return True
