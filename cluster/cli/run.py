@@ -11,24 +11,22 @@ import typer
 from cluster.cli.launch_file import File, Overrides, load_runnable, refuse_shadowing
 from cluster.cli.reporting import show_progress
 
+Address = Annotated[
+    str | None,
+    typer.Option(
+        metavar="HOST:PORT",
+        help="The Ray head to join, or `local` for a private Ray. "
+        "By default RAY_ADDRESS, else this machine's head, else a private Ray.",
+    ),
+]
 
-def run(
-    file: File,
-    overrides: Overrides = None,
-    address: Annotated[
-        str | None,
-        typer.Option(
-            metavar="HOST:PORT",
-            help="The Ray head to join, or `local` for a private Ray. "
-            "By default RAY_ADDRESS, else this machine's head, else a private Ray.",
-        ),
-    ] = None,
-) -> None:
+
+def run(file: File, overrides: Overrides = None, address: Address = None) -> None:
     """Run a launch file's program on every host."""
     config = load_runnable(file, overrides or [])
     refuse_shadowing(Path.cwd())  # Ray puts the driver's folder on the workers' path
     show_progress()
-    with _unwinding_on_sigterm():
+    with unwinding_on_sigterm():
         from cluster.cli.live import watching
         from cluster.job.job import launch, paths_of
         from cluster.job.telemetry import Telemetry
@@ -40,7 +38,7 @@ def run(
 
 
 @contextmanager
-def _unwinding_on_sigterm() -> Iterator[None]:
+def unwinding_on_sigterm() -> Iterator[None]:
     """Treat SIGTERM like Ctrl-C, so that the job closes, but exit with its own status."""
     terminated = False
 

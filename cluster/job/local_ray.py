@@ -322,6 +322,13 @@ def free_resources() -> dict[str, Mapping[str, float]]:
     return dict(available_resources_per_node())
 
 
+def stored_bytes() -> int:
+    """What the object stores of all nodes hold."""
+    from ray._private.internal_api import get_memory_info_reply, get_state_from_address
+
+    return int(get_memory_info_reply(get_state_from_address()).store_stats.object_store_bytes_used)
+
+
 def head_address_file() -> Path:
     """Where `ray start` records the address of this machine's head."""
     from ray._common.utils import get_ray_address_file

@@ -21,7 +21,7 @@ def parse() -> argparse.Namespace:
         "names",
         nargs="*",
         metavar="NAME",
-        help=f"suites (default: all): {', '.join(SUITES)}; or growth studies: {', '.join(STUDIES)}",
+        help=f"suites (default: all): {', '.join(SUITES)}; or studies: {', '.join(STUDIES)}",
     )
     parser.add_argument(
         "--rounds", type=int, help="timed rounds (default: 5, or 15 in close races)"

@@ -28,7 +28,9 @@ def add_host(local, name, worker):
 
 
 def reserve(keys, seconds=30, tell=lambda lack: None):
-    return placement.reserve(load_config(keys), time.monotonic() + seconds, tell)
+    reservation = placement.Reservation(load_config(keys))
+    reservation.fill(time.monotonic() + seconds, tell, set(), False)
+    return reservation
 
 
 def refusal(call, *args):
@@ -52,7 +54,7 @@ def wait_until_chips_free(count):
 
 def places(reserved):
     keys = "ray.io/tpu-slice-name", "ray.io/tpu-worker-id"
-    return [[node["Labels"][key] for key in keys] for node in reserved.nodes]
+    return [[each.node["Labels"][key] for key in keys] for each in reserved.bundles]
 
 
 with LocalRay(num_cpus=1, num_gpus=5) as local:
@@ -62,7 +64,7 @@ with LocalRay(num_cpus=1, num_gpus=5) as local:
     os.environ.update(local.env)
     with connection.connect():
         first = reserve(TPU)
-        seen["first"] = [places(first), first.resources, first.env]
+        seen["first"] = [places(first), first.bundles[0].resources, [b.env for b in first.bundles]]
         seen["held"] = [group["bundles"] for group in ray.util.placement_group_table().values()]
         seen["told"] = []
         wait_until_chips_free(4)
@@ -78,7 +80,7 @@ with LocalRay(num_cpus=1, num_gpus=5) as local:
         seen["too many CPUs"] = refusal(reserve, TPU | {"resources": {"CPU": 2}}, 0)
 
         elastic = reserve(GPU | {"hosts": {"min": 1, "max": 4}})
-        seen["gpus"] = [elastic.config.host_count, elastic.group.bundle_specs]
+        seen["gpus"] = [elastic.config.host_count, elastic.bundles[0].group.bundle_specs]
         elastic.release()
         seen["too few GPUs"] = refusal(reserve, GPU | {"hosts": 3}, 0)
 

@@ -1,3 +1,4 @@
+import re
 import signal
 import subprocess
 import sys
@@ -103,7 +104,9 @@ def test_a_signal_ends_a_run_with_no_traceback_and_leaves_no_process(tmp_path, u
         finally:
             run.kill()
     stopped = "warning: stopped before its end (SIGTERM). The same command resumes it\n"
-    assert (run.returncode, rest) == (128 + number, stopped if number == signal.SIGTERM else "")
+    assert run.returncode == 128 + number
+    summary = r"\w+ stopped after [\d.]+ m?s\n  see more: podslice show runs/\w+\n"
+    assert re.fullmatch((re.escape(stopped) if number == signal.SIGTERM else "") + summary, rest)
     left = psutil.wait_procs(processes, timeout=0)[1]
     assert [each for each in left if each.as_dict(["status"])["status"] != "zombie"] == []
 

@@ -1,6 +1,6 @@
 import pytest
 
-from cluster.job.failure_policy import Cause, Decision, Fault, decide, prevailing
+from cluster.job.failure_policy import Cause, Decision, Fault, Troubles, decide, prevailing
 
 RESTART, MOVE, FAIL, STOP = Decision
 EXPECTED = {
@@ -34,3 +34,25 @@ def test_the_decision_with_and_without_a_restart_left(cause):
 def test_a_notice_explains_what_follows_it(notice, then):
     first, second = Fault(notice, Exception()), Fault(then, Exception())
     assert prevailing(second, None, first) is prevailing(first, second) is first
+
+
+def test_attempts_without_progress_wait_longer_and_longer():
+    troubles, pauses = Troubles(), []
+    for _ in range(2000):
+        troubles.note(0, None, False, 5)
+        pauses.append(troubles.pause)
+    assert pauses[:10] == [0, 0, 1, 2, 4, 8, 16, 32, 60, 60]
+    assert pauses[-1] == 60
+    troubles.note(0, None, True, 5)
+    assert troubles.pause == 0
+
+
+@pytest.mark.parametrize(
+    ("struck", "now", "flaky"),
+    [("aa", 0, ""), ("aaa", 0, "a"), ("aaab", 0, "a"), ("aaabbb", 0, ""), ("aaa", 3600, "")],
+)
+def test_a_node_is_flaky_if_it_lately_fails_more_than_others(struck, now, flaky):
+    troubles = Troubles()
+    for node in struck:
+        troubles.note(0, node, True, 5)
+    assert troubles.flaky(now) == set(flaky)

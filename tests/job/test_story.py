@@ -9,6 +9,7 @@ import subprocess
 import time
 from contextlib import suppress
 
+import numpy as np
 import pytest
 
 from cluster.job.local_ray import LocalRay
@@ -19,29 +20,29 @@ DELAY = 3.0
 PROGRAM = f"""
 import os, signal, time
 from pathlib import Path
-import numpy as np
+from cluster.checkpoint.distributed import save_task
 
 def first_time(name):
     is_new = not Path(name).exists()
     Path(name).touch()
     return is_new
 
-class Slow:
-    def __init__(self, seconds): self.seconds = seconds
-    def __array__(self, dtype=None, copy=None):
-        time.sleep(self.seconds)
-        return np.zeros(1)
+def slow_disk(*arguments, write=save_task.write_parts):
+    save_task.write_parts = write
+    time.sleep({DELAY})
+    return write(*arguments)
 
 def main(worker, steps):
-    done, _ = worker.checkpoints.restore({{"step": 0, "slow": np.zeros(1)}})
+    done, _ = worker.checkpoints.restore({{"step": 0}})
     print("resumed at", done)
     for step in range(done + 1, steps + 1):
         time.sleep(0.1)
         worker.barrier()
         worker.report(step, loss=step + worker.index)
         if step % 10 == 0:
-            seconds = {DELAY} if step == 30 else 0
-            worker.checkpoints.save(step, {{"step": step, "slow": Slow(seconds)}}).result()
+            if (step, worker.index) == (30, 0):
+                save_task.write_parts = slow_disk
+            worker.checkpoints.save(step, {{"step": step}}).result()
         if (step, worker.index) == (17, 1) and first_time("killed"):
             print("last words")
             os.kill(os.getpid(), signal.SIGKILL)
@@ -168,7 +169,7 @@ def test_compiling_and_a_slow_host_show_under_jax(podslice_job, tmp_path):
         import jax
 
         rows = jax.NamedSharding(worker.jax_mesh, jax.P("x"))
-        x = jax.make_array_from_callback((2,), rows, lambda _: [1.0])
+        x = jax.make_array_from_callback((2,), rows, lambda _: np.ones(1, "f"))
 
         @jax.jit
         def loss_of(x):
@@ -190,8 +191,11 @@ def test_compiling_and_a_slow_host_show_under_jax(podslice_job, tmp_path):
 
 
 DRIVER = """
-import sys, time, urllib.request
+import os, sys, time, urllib.request
 from cluster import start
+
+token = {"Authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"}
+request = urllib.request.Request(sys.argv[1], headers=token)
 
 def program(worker):
     worker.report(7, loss=0.25)
@@ -204,7 +208,7 @@ for _ in range(2):
         text, deadline = "", time.monotonic() + 90
         while "podslice_metric{" not in text and time.monotonic() < deadline:
             time.sleep(0.5)
-            text = urllib.request.urlopen(sys.argv[1], timeout=30).read().decode()
+            text = urllib.request.urlopen(request, timeout=30).read().decode()
     print(text)
 """
 

@@ -28,7 +28,8 @@ def job_at(thread_job, folder):
     def make(where=folder, **keys):
         for earlier in jobs:
             earlier.close()
-        jobs.append(thread_job(name="kept", hosts=2, checkpoints={"directory": str(where), **keys}))
+        kept = {"directory": str(where), **keys}
+        jobs.append(thread_job(name="kept", hosts=2, checkpoints=kept, output=f"{folder}.record"))
         return jobs[-1]
 
     return make

@@ -94,7 +94,9 @@ def test_a_job_that_resumes_to_train_is_refused_at_once(launch, make_read_only, 
 def test_a_job_that_reads_writes_nothing(launch, make_read_only, caplog, keys, is_warned):
     launch()
     tried = make_read_only()
-    assert (launch(**keys), tried) == (1, [])
+    assert launch(**keys) == 1
+    continues_the_run = is_warned  # and so tries to continue its record
+    assert [path for path in tried if not (continues_the_run and "/record/" in path)] == []
     assert ("any save will fail" in caplog.text) == is_warned
 
 

@@ -61,7 +61,7 @@ def launch(tmp_path):
 
 
 def files_in(folder):
-    return {file.name: file.read_bytes() for file in folder.iterdir()}
+    return {file.name: file.read_bytes() for file in folder.iterdir() if file.name != "record"}
 
 
 def steps_in(folder):
@@ -120,7 +120,7 @@ def test_a_directory_with_no_record_or_no_checkpoint_is_adopted(launch, folder):
     with pytest.raises(errors.FailedPreconditionError):
         launch(rate=2)
     for file in folder.iterdir():
-        if file.name != OWNER_FILE:
+        if file.name not in (OWNER_FILE, "record"):
             file.unlink()
     assert launch(rate=2) == 4
 
@@ -299,7 +299,7 @@ def test_step_zero_is_an_error_once_the_job_has_seen_more(thread_job, folder, fi
     def restore(worker):
         return worker.checkpoints.restore({"w": np.arange(2)})
 
-    job = thread_job(hosts=2, checkpoints={"directory": str(folder)})
+    job = thread_job(hosts=2, checkpoints={"directory": str(folder)}, output=f"{folder}.record")
     if first == "save":
         job.run(save, 1)
     else:

@@ -1,13 +1,22 @@
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
-from cluster import Topology, errors, start
+from cluster import Topology, errors
+from cluster.config import load_config
+from cluster.job.job import paths_of
+from cluster.job.telemetry import Telemetry
+from cluster.runtime.in_process import ThreadGang
 from cluster.runtime.system import System
 
 
 def gang_of(**keys):
-    return start(keys, in_process=True)._gang
+    """Not yet initialized, unlike that of a job that has started."""
+    config = load_config(keys)
+    paths = paths_of(config)
+    with closing(Telemetry(config, paths)) as telemetry:
+        return ThreadGang(config, paths, telemetry.events, telemetry.plan_outputs)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""What failures cost, and what guarding against them does."""
