@@ -4,6 +4,7 @@ from cluster.job.failure_policy import Cause, Decision, Fault, Troubles, decide,
 
 RESTART, MOVE, FAIL, STOP = Decision
 EXPECTED = {
+    Cause.GROWTH: (MOVE, MOVE),
     Cause.PROGRAM_ERROR: (FAIL, FAIL),
     Cause.DEATH: (RESTART, FAIL),
     Cause.FREEZE: (RESTART, FAIL),

@@ -60,6 +60,8 @@ class JaxArrays(MeshVariables):
     def save(worker: Any, step: int) -> float:
         from bench.suites.checkpoints.donating import blocked_by
 
+        # The warm-up. A run of a job frees its buffers as it ends, and each round is one.
+        worker.checkpoints.save(step, worker.state).result()
         worker.barrier()
         seconds, worker.state = blocked_by(lambda s: worker.checkpoints.save(step, s), worker.state)
         return seconds
