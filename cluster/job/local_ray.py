@@ -324,9 +324,11 @@ def free_resources() -> dict[str, Mapping[str, float]]:
 
 def stored_bytes() -> int:
     """What the object stores of all nodes hold."""
-    from ray._private.internal_api import get_memory_info_reply, get_state_from_address
+    from ray._private import internal_api, worker
 
-    return int(get_memory_info_reply(get_state_from_address()).store_stats.object_store_bytes_used)
+    node: Any = worker.global_worker.node
+    reply = internal_api.get_memory_info_reply(None, node.node_ip_address, node.node_manager_port)
+    return int(reply.store_stats.object_store_bytes_used)
 
 
 def head_address_file() -> Path:

@@ -74,7 +74,7 @@ class RayKeeper(Keeper):
 
     def keep(self, spec: DirectorySpec, step: int, sizes: Sequence[int]) -> None:
         check_room(sizes, self.nodes, [each.node for each in self._partners], self._stores)
-        self.shelf.make_way(spec.path)
+        self.shelf.make_way(spec.path, step)
         given = [host.actor.give_snapshot.remote(step) for host in self._hosts]
         if (labels := self._get([each[0] for each in given])) is None:
             return  # a host has died, which the run itself reports

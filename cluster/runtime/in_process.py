@@ -52,7 +52,7 @@ class _LocalKeeper(Keeper):
         self._hosts, self.nodes = hosts, [""] * len(hosts)
 
     def keep(self, spec: DirectorySpec, step: int, sizes: Sequence[int]) -> None:
-        self.shelf.make_way(spec.path)
+        self.shelf.make_way(spec.path, step)
         given = (host.outbox.give(step) for host in self._hosts)
         shares = [Share(labels, [_LocalCopy(copy.deepcopy(data))]) for labels, data in given]
         self.add(Held(spec, step, shares))

@@ -20,7 +20,7 @@ class Keeper(ABC):
     def __init__(self, publish: events.Listener) -> None:
         self.shelf = Shelf()
         self.nodes: Sequence[str] = ()
-        self.last: Held | None = None  # of the present hosts
+        self.last: events.Snapshotted | None = None  # of the present hosts
         self._publish, self._told = publish, 0.0
 
     @abstractmethod
@@ -37,7 +37,7 @@ class Keeper(ABC):
         self.shelf.outdate(directory, step)
 
     def add(self, snapshot: Held) -> None:
-        is_first, self.last = self.last is None, snapshot
+        is_first, self.last = self.last is None, _news_of(snapshot)
         self.shelf.add(snapshot)
         if is_first or snapshot.time - self._told >= _TELLING_SECONDS:
             self._tell_of(snapshot)
@@ -58,4 +58,8 @@ class Keeper(ABC):
 
     def _tell_of(self, snapshot: Held) -> None:
         self._told = snapshot.time
-        self._publish(events.Snapshotted(snapshot.name, snapshot.step, time=snapshot.time))
+        self._publish(_news_of(snapshot))
+
+
+def _news_of(snapshot: Held) -> events.Snapshotted:
+    return events.Snapshotted(snapshot.name, snapshot.step, time=snapshot.time)

@@ -54,7 +54,7 @@ if sys.argv[1:]:
 heard = []
 jax.monitoring.register_event_listener(lambda event, **_: heard.append(event))
 for _ in range(2):
-    assert jax.jit(lambda x: x * 3 + 1)(2) == 7
+    assert int(jax.jit(lambda x: x * 3 + 1)(2)) == 7
     jax.clear_caches()
 print(heard.count("/jax/compilation_cache/cache_hits"))
 """

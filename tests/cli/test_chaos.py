@@ -16,8 +16,8 @@ def main(worker, steps, remembers):
     if done and remembers:
         chance.bit_generator.state = state["chance"].value
     for step in range(done + 1, steps + 1):
-        kept = Json(chance.bit_generator.state if remembers else None)
         w = state["w"] + worker.all_reduce(chance.random(4))
+        kept = Json(chance.bit_generator.state if remembers else None)
         state = {"w": w, "n": step, "chance": kept}
         (worker.checkpoints.snapshot if step % 4 else worker.checkpoints.save)(step, state)
 """

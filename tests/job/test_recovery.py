@@ -125,7 +125,7 @@ def test_should_stop_turns_true_everywhere_at_once_and_waits_are_seen(thread_job
 def test_a_replaced_attempt_cannot_commit(thread_job, tmp_path):
     job = thread_job(hosts=2)
     fence = fences.CommitFence(str(tmp_path / "fence"), 5)
-    job._gang._committer._fence = fence.path
+    job._gang._committer.fence = fence.path
     job.put("w", np.ones(4), ("x",))
     job.save(tmp_path / "run" / "ckpt")
     before = {file: file.read_bytes() for file in (tmp_path / "run").iterdir()}

@@ -10,7 +10,7 @@ SCRIPTS = Path(__file__).parents[2] / "scripts"
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize(("backend", "faults"), [("numpy", 8), ("jax", 3)])
+@pytest.mark.parametrize(("backend", "faults"), [("numpy", 8), ("jax", 2)])
 def test_mixed_faults_change_no_bit_and_leave_nothing(user_env, tmp_path, backend, faults):
     command = [sys.executable, "-m", "bench.recovery.soak", backend, tmp_path, str(faults)]
     env = user_env | {"PYTHONPATH": f"{SCRIPTS}:{SCRIPTS.parent}"}

@@ -33,11 +33,11 @@ def test_a_kill_costs_one_step_and_no_new_process_or_compilation(podslice_job, t
         jax.monitoring.register_event_listener(lambda event, **_: hits.append(event))
         rows = jax.NamedSharding(worker.jax_mesh, jax.P("x"))
         step = jax.jit(lambda w: optax.apply_updates(w, w.mean()), donate_argnums=0)
-        done, w = worker.checkpoints.restore(jax.device_put(np.ones(1 << 16, "f"), rows))
+        done, [w] = worker.checkpoints.restore([jax.device_put(np.ones(1 << 16, "f"), rows)])
         for number in range(done + 1, last + 1):
             w = step(w)
             worker.report(number, loss=w.mean())
-            while not worker.checkpoints.snapshot(number, w):
+            while not worker.checkpoints.snapshot(number, [w]):
                 time.sleep(0.01)
         if dies and not (tmp_path / "died").exists():
             worker.barrier()

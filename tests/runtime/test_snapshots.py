@@ -128,6 +128,13 @@ def test_a_snapshot_that_has_lost_both_copies_is_passed_over(job_of, tmp_path, c
     assert "step 2 is lost: no node with the shards of host 1 is left" in caplog.text
 
 
+def test_the_one_that_was_restored_stays_while_the_next_is_made(job_of, tmp_path):
+    job = job_of()
+    job.run(take, 1, 2)
+    shelf_of(job).make_way(str(tmp_path / "run"), 2)
+    assert [each.step for each in shelf_of(job).all()] == [1]
+
+
 def test_all_hosts_skip_while_one_is_in_flight_and_a_whole_one_stays(job_of, monkeypatch):
     job, gate = job_of(3), threading.Event()
     job.run(take, 1, 2)

@@ -66,9 +66,11 @@ class Shelf:
         """The step of each directory that has any."""
         return {each.spec.path: each.step for each in self.all()}
 
-    def make_way(self, directory: str) -> None:
+    def make_way(self, directory: str, step: int) -> None:
+        """Keeps the one that leads up to `step`. A later one is lost or damaged, or is outdated."""
         with self._lock:
-            del self._held.get(directory, [])[:-1]
+            held = self._held.get(directory, [])
+            held[:] = ([each for each in held if each.step < step] or held)[-1:]
 
     def add(self, snapshot: Held) -> None:
         with self._lock:
