@@ -103,8 +103,11 @@ def ray_train(folder: Path, last: int) -> None:
 
     JaxTrainer(
         lambda: _on_ray_train(folder, last),
-        scaling_config=train.ScalingConfig(HOSTS, resources_per_worker={"CPU": 0, **SLOT}),
+        scaling_config=train.ScalingConfig(
+            num_workers=HOSTS, resources_per_worker={"CPU": 0, **SLOT}
+        ),
         run_config=train.RunConfig(
-            storage_path=str(folder / "results"), failure_config=train.FailureConfig(100)
+            storage_path=str(folder / "results"),
+            failure_config=train.FailureConfig(max_failures=100),
         ),
     ).fit()
