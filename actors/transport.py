@@ -81,5 +81,5 @@ class RayTransport(HostCalls):
         driver = self._driver
         return committer.call(driver.system, driver.fence, self._timeout, method, *arguments)
 
-    def ask_keeper(self, method: str, *arguments: Any) -> Any:
+    def ask_snapshot_store(self, method: str, *arguments: Any) -> Any:
         return self.requests.call(method, *arguments)

@@ -23,7 +23,7 @@ from cluster.checkpoint.distributed.save_group import Standalone, as_save_group
 from cluster.checkpoint.distributed.save_task import SaveRequest
 from cluster.checkpoint.distributed.saver import SaveHandle
 from cluster.checkpoint.resuming import Resume
-from cluster.checkpoint.snapshots import shelf
+from cluster.checkpoint.snapshots import catalog
 from cluster.checkpoint.snapshots.taking import SnapshotGroup
 from cluster.checkpoint.unclosed import DirectoryUse
 from cluster.core.errors import FailedPreconditionError, InvalidArgumentError
@@ -112,7 +112,7 @@ class Checkpointer:
                 "use worker.checkpoints there, and `save` here"
             )
         step = _as_step(step)
-        return ranks.take_snapshot(self._spec, step, leaves_of(ranks, state, shelf.name_of(step)))
+        return ranks.take_snapshot(self._spec, step, leaves_of(ranks, state, catalog.name_of(step)))
 
     def restore(
         self,

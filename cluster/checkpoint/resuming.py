@@ -18,9 +18,9 @@ from cluster.checkpoint.distributed.restoring import MismatchError, Options
 from cluster.checkpoint.distributed.save_group import SaveGroup
 from cluster.checkpoint.formats.orbax.items import USUAL_ITEMS
 from cluster.checkpoint.formats.orbax.reader import implied_item
-from cluster.checkpoint.snapshots import shelf
+from cluster.checkpoint.snapshots import catalog
+from cluster.checkpoint.snapshots.catalog import HeldSnapshot
 from cluster.checkpoint.snapshots.reader import MemoryDisks
-from cluster.checkpoint.snapshots.shelf import Held
 from cluster.checkpoint.snapshots.taking import SnapshotGroup
 from cluster.comm.group import Group
 from cluster.core import wording
@@ -140,13 +140,13 @@ class Resume:
     def _find_snapshots(self) -> None:
         ranks = self._ranks
         self._steps: list[int] = []  # of those not yet tried, best first
-        self._snapshots: list[Held] = []  # on rank 0
+        self._snapshots: list[HeldSnapshot] = []  # on rank 0
         self._nodes: Sequence[str] = ()
         if not isinstance(ranks, SnapshotGroup) or self._directory not in ranks.outbox.newest:
             return
 
         def find() -> list[int]:
-            self._snapshots, self._nodes = ranks.ask_keeper("find", self._directory)
+            self._snapshots, self._nodes = ranks.ask_snapshot_store("find", self._directory)
             return [each.step for each in self._snapshots]
 
         ranks.snapshotter.wait()
@@ -155,7 +155,7 @@ class Resume:
     def _from_memory(self, after: int = -1) -> tuple[int, Any] | None:
         """The newest sound snapshot. A checkpoint of the same step comes first."""
         while self._steps and self._steps[0] > after:
-            name = shelf.name_of(step := self._steps.pop(0))
+            name = catalog.name_of(step := self._steps.pop(0))
             disks = MemoryDisks(self._snapshots.pop(0) if self._snapshots else None, self._nodes)
             try:
                 state = restore_from(

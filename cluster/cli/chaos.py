@@ -16,7 +16,7 @@ from cluster.core import wording
 from cluster.core.errors import FailedPreconditionError, InvalidArgumentError
 
 if TYPE_CHECKING:
-    from cluster.runtime.sabotage import Blow
+    from cluster.runtime.fault_injection import PlannedFault
 
 _MOST_FAULTS, _MOST_NAMED = 10_000, 20
 _HEARTBEAT_SECONDS = 2  # so that a freeze is soon over
@@ -31,7 +31,7 @@ class _Run(NamedTuple):
     directory: Path
     hosts: int
     steps: list[int]
-    struck: "list[Blow]"
+    struck: "list[PlannedFault]"
     summary: str
 
 
@@ -73,8 +73,8 @@ def chaos(
                     )
                 say(f"Run 2 of 2, with {wording.count(faults, 'fault')}.")
                 keys.append(f"heartbeat_timeout={_HEARTBEAT_SECONDS}")
-                blows = plan(calm.steps, calm.hosts, faults, seed)
-                rough = _run(file, keys, root / "disturbed", blows)
+                planned = plan(calm.steps, calm.hosts, faults, seed)
+                rough = _run(file, keys, root / "disturbed", planned)
         is_same, verdict = _compare(calm.directory, rough.directory)
         is_kept = not is_same
     finally:
@@ -88,7 +88,7 @@ def chaos(
         raise typer.Exit(FAILED)
 
 
-def _run(file: Path, keys: list[str], directory: Path, blows: "Sequence[Blow]") -> _Run:
+def _run(file: Path, keys: list[str], directory: Path, planned: "Sequence[PlannedFault]") -> _Run:
     from cluster.job.chaos import Trial
     from cluster.job.job import launch, paths_of
     from cluster.job.telemetry import Telemetry
@@ -96,7 +96,7 @@ def _run(file: Path, keys: list[str], directory: Path, blows: "Sequence[Blow]") 
 
     quoted = json.dumps(str(directory).replace("${", "$${"), ensure_ascii=False)
     config = load_runnable(file, [*keys, f"checkpoints.directory={quoted}", "output=null"])
-    paths, trial = paths_of(config), Trial(blows)
+    paths, trial = paths_of(config), Trial(planned)
     telemetry = Telemetry(config, paths)
     telemetry.note_program()
     telemetry.events.listen(trial)

@@ -20,14 +20,14 @@ from cluster.core.errors import DeadlineExceededError, Error, UnavailableError
 from cluster.core.topology import Topology
 from cluster.job import nodes
 from cluster.job.announce import announce
-from cluster.job.crew import Crew
 from cluster.job.monitor import Member, Monitor
 from cluster.job.output import Relay
 from cluster.job.placement import Reservation
 from cluster.job.preparations import Preparations
 from cluster.job.services import Services
-from cluster.job.snapshots import RayKeeper
+from cluster.job.snapshots import RaySnapshotStore
 from cluster.job.telemetry import Telemetry
+from cluster.job.worker_pool import WorkerPool
 from cluster.record import events
 from cluster.runtime.host_config import HostConfig
 from cluster.runtime.paths import Paths
@@ -39,16 +39,16 @@ _PEERS_SECONDS = 2.0  # for the other hosts to fail in the same way
 
 
 @dataclass(frozen=True, slots=True)
-class Lasting:
+class JobResources:
     """What a job keeps from one attempt to the next."""
 
     name: str
     paths: Paths
     telemetry: Telemetry
     reservation: Reservation
-    crew: Crew
+    pool: WorkerPool
     services: Services
-    keeper: RayKeeper
+    snapshots: RaySnapshotStore
 
 
 class NodeLostError(LostError):
@@ -58,7 +58,7 @@ class NodeLostError(LostError):
 class Attempt:
     """`config` has this attempt's number of hosts, and `nodes` each host's node."""
 
-    def __init__(self, job: Lasting, deadline: float, needs_standbys: bool) -> None:
+    def __init__(self, job: JobResources, deadline: float, needs_standbys: bool) -> None:
         self.has_losses = False  # whether a process is known to be dead or frozen
         self._job, self._deadline, self._publish = job, deadline, job.telemetry.events.publish
         self._bundles, self.config = job.reservation.bundles, job.reservation.config
@@ -76,8 +76,8 @@ class Attempt:
     def _start(self, needs_standbys: bool) -> None:
         job, config, services, bundles = self._job, self.config, self._job.services, self._bundles
         self.fence = self._cleanup.enter_context(closing(services.new_fence())).path
-        hands, starting = zip(*job.crew.hire(bundles, self._own), strict=True)
-        workers = [hand.actor for hand in hands]
+        processes, starting = zip(*job.pool.start_workers(bundles, self._own), strict=True)
+        workers = [process.actor for process in processes]
         # Ray starts few processes at a time, and the workers have more to import.
         self.system = services.system
         server = link = None
@@ -85,13 +85,13 @@ class Attempt:
             server = services.file_server
             link = file_server.RayFileServer(server, config.hang_timeout)
         started = self._wait("the process", list(starting))
-        job.crew.note_started(bundles, started)
+        job.pool.note_started(bundles, started)
         staging = self.fence.removesuffix("fence") + "files"
         output_plan, collector = job.telemetry.plan_outputs(staging, server is None)
         self._cleanup.callback(collector.close)
-        stems = [hand.stem for hand in hands]
+        stems = [process.stem for process in processes]
         self.relay = Relay(
-            workers, stems, self.nodes, self._publish, collector, job.crew.standby_on
+            workers, stems, self.nodes, self._publish, collector, job.pool.standby_on
         )
         self._cleanup.callback(self.relay.close)
         own = HostConfig.of(config)
@@ -105,8 +105,8 @@ class Attempt:
         # One machine may run several of Ray's nodes.
         machines = [(node["NodeManagerHostname"], node["NodeManagerAddress"]) for node in places]
         crowd = Counter(machines)
-        addresses = transport.Addresses(job.crew.stem, [hands[i].number for i in order])
-        held = job.keeper.shelf.newest()
+        addresses = transport.Addresses(job.pool.stem, [processes[i].number for i in order])
+        held = job.snapshots.catalog.newest()
         shared = (job.name, ray.put(own), job.paths, addresses, output_plan, held)
         site = transport.DriversNode(self.system, self.fence, link)
         joining = [
@@ -118,12 +118,12 @@ class Attempt:
             _wait_for_file_server(server, self._timeout, self._deadline)
         topology, system_pid = self._initialize(workers)
         coordinator = Member(self.system, services.node, system_pid)
-        self._cleanup.enter_context(job.keeper.serving(self.members))
+        self._cleanup.enter_context(job.snapshots.serving(self.members))
         self.monitor = Monitor(self.members, coordinator, config, self._publish)
         self._cleanup.callback(self.monitor.close)
         self.relay.bypass(self.monitor.silent)
         self.preparations = Preparations(
-            job.reservation, job.crew, job.keeper, workers, needs_standbys
+            job.reservation, job.pool, job.snapshots, workers, needs_standbys
         )
         self._cleanup.callback(self.preparations.close)
         platform = "virtual" if config.platform == "cpu" else config.platform
@@ -203,7 +203,7 @@ class Attempt:
 
     def write_snapshots(self) -> None:
         helpers = [m for i, m in enumerate(self.members) if i not in self.monitor.silent]
-        self._job.keeper.save([] if self.has_losses else helpers, self.fence)
+        self._job.snapshots.save([] if self.has_losses else helpers, self.fence)
 
     def wait_for_saves(self, method: str = "settle") -> None:
         """After a few seconds, only while one is being written: a stuck host joins no save."""

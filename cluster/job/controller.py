@@ -21,10 +21,9 @@ from cluster.checkpoint.directory.lease import Holder
 from cluster.comm.failure import LostError, host_of
 from cluster.config import JobConfig
 from cluster.core.errors import Error, UnavailableError
-from cluster.job.attempt import Attempt, Lasting, NodeLostError
+from cluster.job.attempt import Attempt, JobResources, NodeLostError
 from cluster.job.connection import connect
-from cluster.job.crew import Crew
-from cluster.job.failure_policy import Cause, Decision, Fault, Troubles, decide, prevailing
+from cluster.job.failure_policy import Cause, Decision, FailureHistory, Fault, decide, prevailing
 from cluster.job.monitor import terminated
 from cluster.job.nodes import logs_folder
 from cluster.job.placement import Reservation
@@ -33,9 +32,10 @@ from cluster.job.ray_metrics import RayMetrics
 from cluster.job.services import Services
 from cluster.job.shipping import Shipper
 from cluster.job.signals import Stopped, exit_if_head_goes, on_sigterm
-from cluster.job.snapshots import RayKeeper
+from cluster.job.snapshots import RaySnapshotStore
 from cluster.job.status import StatusFile
 from cluster.job.telemetry import Telemetry, faulted
+from cluster.job.worker_pool import WorkerPool
 from cluster.record import events
 from cluster.runtime.paths import Paths
 from cluster.runtime.work import Work
@@ -97,7 +97,7 @@ class Controller(RayGang):
     def __init__(
         self, config: JobConfig, paths: Paths, address: str | None, telemetry: Telemetry
     ) -> None:
-        self._asked, self._troubles = config, Troubles()
+        self._asked, self._history = config, FailureHistory()
         self._furthest, self._has_progressed, self._began = -1, False, 0.0
         self._telemetry, self._publish = telemetry, telemetry.events.publish
         self._attempt: Attempt | None = None
@@ -123,11 +123,13 @@ class Controller(RayGang):
                 cleanup.callback(telemetry.events.unlisten, listener)
             reservation = Reservation(config)
             cleanup.callback(reservation.release)
-            crew = cleanup.enter_context(closing(Crew(config, name)))
+            pool = cleanup.enter_context(closing(WorkerPool(config, name)))
             services = cleanup.enter_context(closing(Services(config, holder, self._status.path)))
-            self._keeper = RayKeeper(services, config.hang_timeout, self._publish)
-            cleanup.callback(self._keeper.shelf.clear)
-            self._job = Lasting(name, paths, telemetry, reservation, crew, services, self._keeper)
+            self._snapshots = RaySnapshotStore(services, config.hang_timeout, self._publish)
+            cleanup.callback(self._snapshots.catalog.clear)
+            self._job = JobResources(
+                name, paths, telemetry, reservation, pool, services, self._snapshots
+            )
             self._current()
             self._cleanup = cleanup.pop_all()
 
@@ -166,7 +168,7 @@ class Controller(RayGang):
             if self._attempt is not None:
                 self._attempt.finish()
             else:
-                self._keeper.save([], None)
+                self._snapshots.save([], None)
 
     def _current(self) -> Attempt:
         state = self._starting()
@@ -209,7 +211,7 @@ class Controller(RayGang):
             return Running(self._attempt)
 
     def _new_attempt(self, deadline: float) -> Attempt:
-        job, troubles = self._job, self._troubles
+        job, history = self._job, self._history
         self._has_progressed, self._began = False, time.monotonic()
 
         def tell_of_lack(lack: str) -> None:
@@ -217,9 +219,7 @@ class Controller(RayGang):
             job.services.system  # noqa: B018  (`podslice status` asks it)
 
         job.services.clear()
-        job.reservation.fill(
-            deadline, tell_of_lack, troubles.flaky(self._began), troubles.is_stalled
-        )
+        job.reservation.fill(deadline, tell_of_lack, history.flaky(self._began), history.is_stalled)
         self._publish(events.Reserved())
         return Attempt(job, deadline, needs_standbys=self._restarts < self._asked.restarts)
 
@@ -246,7 +246,7 @@ class Controller(RayGang):
         if outcome.left_early and (notice := attempt.monitor.notice) is not None:
             return self._after(attempt, notice)
         results = self._results(report)
-        self._keeper.tell()
+        self._snapshots.tell()
         self._publish(events.ProgramReturned())
         return Finished(results)
 
@@ -257,7 +257,7 @@ class Controller(RayGang):
         fault = prevailing(met, self._stop, attempt.monitor.notice if attempt else None) or met
         if fault is not met and met.cause in (Cause.PROGRAM_ERROR, Cause.HANG):
             log.warning("after %s came %s: %s", fault, type(met.error).__name__, met)
-        self._keeper.tell()
+        self._snapshots.tell()
         if fault.cause is not Cause.GROWTH:
             self._publish(faulted(fault.kind, fault.error))
         if attempt is not None and met.cause in (Cause.DEATH, Cause.FREEZE):
@@ -296,11 +296,11 @@ class Controller(RayGang):
     def _back_off(self, attempt: Attempt | None, fault: Fault) -> None:
         host, now = host_of(fault.error), time.monotonic()
         node = None if attempt is None or host is None else attempt.nodes[host]
-        known = self._troubles.flaky(now)
-        self._troubles.note(now, node, self._has_progressed, now - self._began)
-        if attempt and len(set(attempt.nodes)) > 1 and node in self._troubles.flaky(now) - known:
+        known = self._history.flaky(now)
+        self._history.note(now, node, self._has_progressed, now - self._began)
+        if attempt and len(set(attempt.nodes)) > 1 and node in self._history.flaky(now) - known:
             log.warning("the node %.8s keeps failing: the job leaves it if it has room", node)
-        if pause := self._troubles.pause:
+        if pause := self._history.pause:
             log.warning("the last attempts saved no new step, so the next waits %g s", pause)
             self._publish(events.Waiting(f"{pause:g} s to pass before the next attempt"))
             time.sleep(pause)
@@ -309,8 +309,8 @@ class Controller(RayGang):
         """At a failure or a stop, whose own error comes first. `close` tries again."""
         try:
             if attempt is None:
-                self._keeper.save([], None)
-            elif self._keeper.shelf.newest():
+                self._snapshots.save([], None)
+            elif self._snapshots.catalog.newest():
                 attempt.wait_for_saves()
                 attempt.write_snapshots()
         except Error as error:
@@ -383,7 +383,7 @@ class Controller(RayGang):
     def _wait_for(self, call: Any, attempt: Attempt, may_interrupt: bool) -> None:
         """Until the run ends, the monitor finds a fault, or the program is deaf to a notice."""
         monitor, noticed, has_told = attempt.monitor, None, False
-        first = last = self._keeper.last
+        first = last = self._snapshots.last
         while True:
             is_over = ray.wait([call], timeout=_POLL_SECONDS)[0]
             if monitor.fault is not None:
@@ -392,7 +392,7 @@ class Controller(RayGang):
                 return
             if self._stop is not None:
                 monitor.give_notice(self._stop)
-            before, last = last, self._keeper.last
+            before, last = last, self._snapshots.last
             if may_interrupt and last is not first and not monitor.program_has_returned:
                 assert last is not None
                 self._leave_at_snapshot(attempt, last.step, is_new=last is not before)

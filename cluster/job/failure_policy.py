@@ -68,7 +68,7 @@ def prevailing(*faults: Fault | None) -> Fault | None:
     return max(filter(None, faults), key=lambda fault: fault.cause.value, default=None)
 
 
-class Troubles:
+class FailureHistory:
     """What the failures so far say about where, and how soon, to start again."""
 
     def __init__(self) -> None:

@@ -10,9 +10,9 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from cluster.job.crew import Crew
 from cluster.job.placement import Reservation
-from cluster.runtime.keeper import Keeper
+from cluster.job.worker_pool import WorkerPool
+from cluster.runtime.snapshot_store import SnapshotStore
 
 log = logging.getLogger("podslice")
 _START_SECONDS = 2.0  # in which the program's own start has the processors to itself
@@ -26,13 +26,13 @@ class Preparations:
     def __init__(
         self,
         reservation: Reservation,
-        crew: Crew,
-        keeper: Keeper,
+        pool: WorkerPool,
+        snapshots: SnapshotStore,
         workers: Sequence[Any],
         needs_standbys: bool,
     ) -> None:
         self.grows_to: int | None = None
-        self._reservation, self._crew, self._keeper = reservation, crew, keeper
+        self._reservation, self._pool, self._snapshots = reservation, pool, snapshots
         self._workers, self._needs_standbys = workers, needs_standbys
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._prepare, name="podslice-standby", daemon=True)
@@ -46,11 +46,11 @@ class Preparations:
         reservation = self._reservation
         with suppress(RayError):  # the next attempt meets the same fault, and reports it
             if self._is_open(_START_SECONDS) and self._needs_standbys:
-                self._crew.stand_by(reservation.bundles, self._workers)
+                self._pool.stand_by(reservation.bundles, self._workers)
             # Only a program that takes snapshots can be moved, so only then is more held for it.
             while reservation.may_grow and self._is_open(_POLL_SECONDS):
-                if self._keeper.last is not None and reservation.grow(self._is_open):
-                    self._await(self._crew.stand_by(reservation.bundles, self._workers))
+                if self._snapshots.last is not None and reservation.grow(self._is_open):
+                    self._await(self._pool.stand_by(reservation.bundles, self._workers))
                     self.grows_to = len(reservation.bundles)
                     return
 

@@ -18,7 +18,7 @@ from cluster.checkpoint.directory.lease import Holder
 from cluster.checkpoint.distributed.committer import Committer
 from cluster.config import JobConfig
 from cluster.job import nodes
-from cluster.job.crew import refusals_explained, runtime_env_of
+from cluster.job.worker_pool import refusals_explained, runtime_env_of
 
 _ANSWER_SECONDS = 3.0
 _System: Any = ray.remote(concurrency_groups=system.GROUPS)(system.SystemActor)  # type: ignore[call-overload]

@@ -19,8 +19,8 @@ from ray.exceptions import (
 from actors.hosts import wait_for_some
 from actors.snapshots import StoredCopy
 from cluster.checkpoint.directory.run_directory import DirectorySpec
+from cluster.checkpoint.snapshots.catalog import HeldSnapshot, Share
 from cluster.checkpoint.snapshots.copies import check_room, partners
-from cluster.checkpoint.snapshots.shelf import Held, Share
 from cluster.checkpoint.snapshots.writing import Write
 from cluster.comm.failure import Failure
 from cluster.core.errors import (
@@ -35,7 +35,7 @@ from cluster.job.monitor import Member
 from cluster.job.services import Services
 from cluster.job.slices import NAME_LABEL
 from cluster.record import events
-from cluster.runtime.keeper import Keeper
+from cluster.runtime.snapshot_store import SnapshotStore
 
 log = logging.getLogger("podslice")
 _POLL_SECONDS = 0.02  # how soon the end of an attempt is noticed
@@ -43,7 +43,7 @@ _IDLE_SECONDS = 0.25
 _FULL = (ObjectStoreFullError, OutOfDiskError)
 
 
-class RayKeeper(Keeper):
+class RaySnapshotStore(SnapshotStore):
     def __init__(self, services: Services, timeout: float, publish: events.Listener) -> None:
         super().__init__(publish)
         self._services, self._timeout = services, timeout
@@ -74,15 +74,17 @@ class RayKeeper(Keeper):
 
     def keep(self, spec: DirectorySpec, step: int, sizes: Sequence[int]) -> None:
         check_room(sizes, self.nodes, [each.node for each in self._partners], self._stores)
-        self.shelf.make_way(spec.path, step)
+        self.catalog.make_way(spec.path, step)
         given = [host.actor.give_snapshot.remote(step) for host in self._hosts]
-        if (labels := self._get([each[0] for each in given])) is None:
+        if (indexes := self._get([each[0] for each in given])) is None:
             return  # a host has died, which the run itself reports
         shares = [
             Share(own, [StoredCopy(data, node, self._timeout)])
-            for own, (_, data), node in zip(labels, given, self.nodes, strict=True)
+            for own, (_, data), node in zip(indexes, given, self.nodes, strict=True)
         ]
-        self.add(Held(spec, step, shares))  # whole already, if it is only a process that dies
+        self.add(
+            HeldSnapshot(spec, step, shares)
+        )  # whole already, if it is only a process that dies
         copying = [
             partner.actor.copy_snapshot.remote(share.copies[0])
             for partner, share in zip(self._partners, shares, strict=False)
@@ -93,7 +95,7 @@ class RayKeeper(Keeper):
 
     def save(self, workers: Sequence[Member], fence: str | None) -> None:
         """Writes the newest snapshots to storage. Those of `workers` that live do their part."""
-        if not self.shelf.newest():
+        if not self.catalog.newest():
             return
         self.tell()
         with self._services.committing(fence) as commit:

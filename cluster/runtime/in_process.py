@@ -16,8 +16,8 @@ from cluster.backends.backend import Backend
 from cluster.checkpoint.directory.lease import Holder
 from cluster.checkpoint.directory.run_directory import DirectorySpec
 from cluster.checkpoint.distributed.committer import Committer
+from cluster.checkpoint.snapshots.catalog import HeldSnapshot, Share
 from cluster.checkpoint.snapshots.files import Data
-from cluster.checkpoint.snapshots.shelf import Held, Share
 from cluster.comm.mailbox import Message
 from cluster.config import JobConfig
 from cluster.core import wording
@@ -30,9 +30,9 @@ from cluster.runtime.file_server import FileServerLink
 from cluster.runtime.hangs import Clock, HangDetector, hang_error
 from cluster.runtime.host import Host
 from cluster.runtime.host_config import HostConfig
-from cluster.runtime.keeper import Keeper
 from cluster.runtime.paths import Paths
 from cluster.runtime.runner import HostOutcome, Runner
+from cluster.runtime.snapshot_store import SnapshotStore
 from cluster.runtime.system import System
 from cluster.runtime.work import Work
 
@@ -46,16 +46,16 @@ class _LocalCopy:
         return self.data
 
 
-class _LocalKeeper(Keeper):
+class _LocalSnapshotStore(SnapshotStore):
     def __init__(self, hosts: Sequence[Host], publish: events.Listener) -> None:
         super().__init__(publish)
         self._hosts, self.nodes = hosts, [""] * len(hosts)
 
     def keep(self, spec: DirectorySpec, step: int, sizes: Sequence[int]) -> None:
-        self.shelf.make_way(spec.path, step)
+        self.catalog.make_way(spec.path, step)
         given = (host.outbox.give(step) for host in self._hosts)
-        shares = [Share(labels, [_LocalCopy(copy.deepcopy(data))]) for labels, data in given]
-        self.add(Held(spec, step, shares))
+        shares = [Share(indexes, [_LocalCopy(copy.deepcopy(data))]) for indexes, data in given]
+        self.add(HeldSnapshot(spec, step, shares))
 
 
 class ThreadGang:
@@ -85,7 +85,7 @@ class ThreadGang:
         self.hosts = [Host(own, i, paths, self, backend, self, plan) for i in range(self.count)]
         self.system = System(self, config.topology.to_bytes(), config.init_timeout)
         self._committer = Committer(Holder.here(uuid.uuid4().hex, f"the job {config.name!r}"))
-        self._keeper = _LocalKeeper(self.hosts, stream.publish)
+        self._snapshots = _LocalSnapshotStore(self.hosts, stream.publish)
         self._runner = Runner(self, config.init_timeout, min(config.hang_timeout / 4, 1))
         self._turn = threading.Lock()
         platform = "virtual" if config.platform == "cpu" else config.platform
@@ -137,10 +137,10 @@ class ThreadGang:
     def close(self) -> None:
         with closing(self._collector), closing(self._committer):
             self.call("shut_down", dict.fromkeys(range(self.count), ()), self.config.hang_timeout)
-            self._keeper.write_out(self.commit, lambda writes: [w() or set() for _, w in writes])
+            self._snapshots.write_out(self.commit, lambda writes: [w() or set() for _, w in writes])
 
-    def ask_keeper(self, method: str, *arguments: Any) -> Any:
-        return getattr(self._keeper, method)(*arguments)
+    def ask_snapshot_store(self, method: str, *arguments: Any) -> Any:
+        return getattr(self._snapshots, method)(*arguments)
 
     def finished(self, calls: Mapping[Any, int], timeout: float) -> Iterator[tuple[int, Any]]:
         with suppress(TimeoutError):

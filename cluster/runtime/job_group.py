@@ -58,8 +58,8 @@ class JobGroup(SnapshotGroup):
     def snapshotter(self) -> Saver:
         return self._current.get().snapshotter
 
-    def ask_keeper(self, method: str, *arguments: Any) -> Any:
-        return self._peers.ask_keeper(method, *arguments)
+    def ask_snapshot_store(self, method: str, *arguments: Any) -> Any:
+        return self._peers.ask_snapshot_store(method, *arguments)
 
     def for_snapshot(self) -> Group:
         return self._current.get().channels[SNAPSHOTS]

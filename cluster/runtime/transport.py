@@ -25,6 +25,6 @@ class Transport(Peers, Protocol):
         """Call a method of the job's `Committer`."""
         ...
 
-    def ask_keeper(self, method: str, *arguments: Any) -> Any:
-        """On host 0: call a method of the driver's `Keeper` of snapshots."""
+    def ask_snapshot_store(self, method: str, *arguments: Any) -> Any:
+        """On host 0: call a method of the driver's `SnapshotStore`."""
         ...

@@ -71,7 +71,7 @@ def test_a_file_without_checkpoints_is_refused(chaos):
 @settings(max_examples=100, derandomize=True, deadline=None)
 @given(st.sets(st.integers(0, 50), min_size=2), st.integers(1, 4), st.integers(1, 9), st.integers())
 def test_a_plan_is_seeded_and_leaves_work_after_each_fault(steps, hosts, faults, seed):
-    blows = plan(steps := sorted(steps), hosts, faults, seed)
-    assert blows == plan(steps, hosts, faults, seed)
-    assert (len(blows), blows[0].kind, blows[0].is_settled) == (faults, "kill", True)
-    assert all(each.step in steps[:-1] and each.host < hosts for each in blows)
+    planned = plan(steps := sorted(steps), hosts, faults, seed)
+    assert planned == plan(steps, hosts, faults, seed)
+    assert (len(planned), planned[0].kind, planned[0].is_settled) == (faults, "kill", True)
+    assert all(each.step in steps[:-1] and each.host < hosts for each in planned)

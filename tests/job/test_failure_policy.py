@@ -1,6 +1,6 @@
 import pytest
 
-from cluster.job.failure_policy import Cause, Decision, Fault, Troubles, decide, prevailing
+from cluster.job.failure_policy import Cause, Decision, FailureHistory, Fault, decide, prevailing
 
 RESTART, MOVE, FAIL, STOP = Decision
 EXPECTED = {
@@ -38,14 +38,14 @@ def test_a_notice_explains_what_follows_it(notice, then):
 
 
 def test_attempts_without_progress_wait_longer_and_longer():
-    troubles, pauses = Troubles(), []
+    history, pauses = FailureHistory(), []
     for _ in range(2000):
-        troubles.note(0, None, False, 5)
-        pauses.append(troubles.pause)
+        history.note(0, None, False, 5)
+        pauses.append(history.pause)
     assert pauses[:10] == [0, 0, 1, 2, 4, 8, 16, 32, 60, 60]
     assert pauses[-1] == 60
-    troubles.note(0, None, True, 5)
-    assert troubles.pause == 0
+    history.note(0, None, True, 5)
+    assert history.pause == 0
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_attempts_without_progress_wait_longer_and_longer():
     [("aa", 0, ""), ("aaa", 0, "a"), ("aaab", 0, "a"), ("aaabbb", 0, ""), ("aaa", 3600, "")],
 )
 def test_a_node_is_flaky_if_it_lately_fails_more_than_others(struck, now, flaky):
-    troubles = Troubles()
+    history = FailureHistory()
     for node in struck:
-        troubles.note(0, node, True, 5)
-    assert troubles.flaky(now) == set(flaky)
+        history.note(0, node, True, 5)
+    assert history.flaky(now) == set(flaky)

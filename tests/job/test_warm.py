@@ -55,18 +55,18 @@ def test_a_kill_costs_one_step_and_no_new_process_or_compilation(podslice_job, t
     lasting, system = job._gang._job, ray.get(job._gang._system.pid.remote())
     bundles = lasting.reservation.bundles
     deadline = time.monotonic() + 30
-    while len(standbys := lasting.crew._standbys) < 2:
+    while len(standbys := lasting.pool._standbys) < 2:
         assert time.monotonic() < deadline
         time.sleep(0.1)
     # Others' tests keep every core busy, and these imports would wait for a free one.
-    for hand in standbys:
-        pid = ray.get(hand.actor.call_here.remote(os.getpid))
-        while 19 not in (ranks := priorities(pid)).values() and not is_done(hand.warming):
+    for process in standbys:
+        pid = ray.get(process.actor.call_here.remote(os.getpid))
+        while 19 not in (ranks := priorities(pid)).values() and not is_done(process.warming):
             time.sleep(0.01)
         for thread in [each for each in ranks if ranks[each] == 19 and os.geteuid() == 0]:
             os.setpriority(os.PRIO_PROCESS, thread, 0)
-    ray.get([hand.warming for hand in standbys], timeout=300)
-    seen = ray.get([hand.actor.call_here.remote(look_at_standby) for hand in standbys])
+    ray.get([process.warming for process in standbys], timeout=300)
+    seen = ray.get([process.actor.call_here.remote(look_at_standby) for process in standbys])
     assert [each[1:] for each in seen] == [(True, False)] * 2
 
     second = job.run(lambda worker: program(worker, 5 if (tmp_path / "died").exists() else 3, True))

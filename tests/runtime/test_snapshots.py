@@ -45,8 +45,8 @@ def resume(worker, sharding=("x",)):
     return step
 
 
-def shelf_of(job):
-    return job._gang._keeper.shelf
+def catalog_of(job):
+    return job._gang._snapshots.catalog
 
 
 def damage(share):
@@ -60,10 +60,10 @@ def test_the_newest_is_restored_in_any_layout_and_two_are_held(job_of, tmp_path,
     job = job_of(hosts)
     job.run(take, 1, 2, 3)
     assert job.run(resume, sharding) == [3] * hosts
-    assert [each.step for each in shelf_of(job).all()] == [2, 3]
+    assert [each.step for each in catalog_of(job).all()] == [2, 3]
     assert not list(tmp_path.glob("run/ckpt*"))
     held = sum(
-        label.size for share in shelf_of(job).all()[0].shares for label in share.labels.values()
+        index.size for share in catalog_of(job).all()[0].shares for index in share.indexes.values()
     )
     assert 2 * WHOLE.nbytes <= held < 2 * WHOLE.nbytes + 100  # a replicated tensor is held once
 
@@ -104,10 +104,10 @@ def test_going_back_outdates_later_snapshots(job_of, how):
 def test_damage_falls_back_to_the_other_copy_the_one_before_and_storage(job_of, caplog):
     job = job_of()
     job.run(take, 3)
-    spare = shelf_of(job).all()[0].shares[1].copies[0]
+    spare = catalog_of(job).all()[0].shares[1].copies[0]
     job.run(take, 1, how="save")
     job.run(take, 2, 3)
-    before, newest = shelf_of(job).all()
+    before, newest = catalog_of(job).all()
     damage(newest.shares[1])
     newest.shares[1].copies.append(spare)
     assert job.run(resume) == [3, 3]
@@ -122,8 +122,8 @@ def test_damage_falls_back_to_the_other_copy_the_one_before_and_storage(job_of, 
 def test_a_snapshot_that_has_lost_both_copies_is_passed_over(job_of, tmp_path, caplog):
     job = job_of()
     job.run(take, 1, 2)
-    shelf_of(job).all()[1].shares[1].copies[0].node = "gone"
-    [left] = shelf_of(job).candidates(str(tmp_path / "run"), lambda nodes: {"gone"})
+    catalog_of(job).all()[1].shares[1].copies[0].node = "gone"
+    [left] = catalog_of(job).candidates(str(tmp_path / "run"), lambda nodes: {"gone"})
     assert left.step == 1
     assert "step 2 is lost: no node with the shards of host 1 is left" in caplog.text
 
@@ -131,26 +131,26 @@ def test_a_snapshot_that_has_lost_both_copies_is_passed_over(job_of, tmp_path, c
 def test_the_one_that_was_restored_stays_while_the_next_is_made(job_of, tmp_path):
     job = job_of()
     job.run(take, 1, 2)
-    shelf_of(job).make_way(str(tmp_path / "run"), 2)
-    assert [each.step for each in shelf_of(job).all()] == [1]
+    catalog_of(job).make_way(str(tmp_path / "run"), 2)
+    assert [each.step for each in catalog_of(job).all()] == [1]
 
 
 def test_all_hosts_skip_while_one_is_in_flight_and_a_whole_one_stays(job_of, monkeypatch):
     job, gate = job_of(3), threading.Event()
     job.run(take, 1, 2)
-    keeper, entered = job._gang._keeper, threading.Event()
+    snapshots, entered = job._gang._snapshots, threading.Event()
 
-    def slow_add(snapshot, add=keeper.add):
+    def slow_add(snapshot, add=snapshots.add):
         entered.set()
         assert gate.wait(60)
         add(snapshot)
 
-    monkeypatch.setattr(keeper, "add", slow_add)
+    monkeypatch.setattr(snapshots, "add", slow_add)
 
     def program(worker):
         taken = [worker.checkpoints.snapshot(step, state_at(worker, step)) for step in (3, 4, 5)]
         assert entered.wait(60)
-        held = [each.step for each in keeper.shelf.all()]
+        held = [each.step for each in snapshots.catalog.all()]
         worker.barrier()
         gate.set()
         return taken, held, resume(worker)
@@ -184,14 +184,14 @@ def test_hosts_that_disagree_are_refused(job_of):
         job.run(lambda worker: worker.checkpoints.snapshot(1, {"a": worker.index}))
     with pytest.raises(errors.FailedPreconditionError, match=r"snapshot\(0\)(?s:.*)snapshot\(1\)"):
         job.run(lambda worker: worker.checkpoints.snapshot(worker.index, {"a": 1}))
-    assert shelf_of(job).all() == []
+    assert catalog_of(job).all() == []
 
 
 def test_the_newest_sound_one_is_saved_at_the_end_for_any_number_of_hosts(job_of, tmp_path):
     with job_of(4, keep=1) as job:
         job.run(take, 1, how="save")
         job.run(take, 2, 3)
-        damage(shelf_of(job).all()[1].shares[3])
+        damage(catalog_of(job).all()[1].shares[3])
     assert Checkpointer(tmp_path / "run").steps() == [2]
     assert not [file for file in (tmp_path / "run").iterdir() if "tmp" in file.name]
     assert job_of(3).run(resume) == [2] * 3

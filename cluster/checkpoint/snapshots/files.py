@@ -17,7 +17,7 @@ Data: TypeAlias = dict[str, Chunks]  # one host's data files, by the name of the
 _SMALL_BYTES = 64 << 10
 
 
-class Label(NamedTuple):
+class PartIndex(NamedTuple):
     """What is known of a part without its data."""
 
     table: bytes  # its index file
@@ -99,15 +99,17 @@ class MemoryFiles:
     def size(self) -> int:
         return sum(len(chunk) for sink in self._sinks.values() for chunk in sink.chunks())
 
-    def parts(self) -> tuple[dict[str, Label], Data]:
+    def parts(self) -> tuple[dict[str, PartIndex], Data]:
         """What was written at the places that `destination` gives."""
         files = {path: sink.chunks() for path, sink in self._sinks.items()}
         data = {name: chunks for name, chunks in files.items() if destination(name).index in files}
-        labels = {
-            name: Label(b"".join(map(bytes, files[destination(name).index])), sum(map(len, chunks)))
+        indexes = {
+            name: PartIndex(
+                b"".join(map(bytes, files[destination(name).index])), sum(map(len, chunks))
+            )
             for name, chunks in data.items()
         }
-        return labels, data
+        return indexes, data
 
 
 def destination(part: str) -> Destination:

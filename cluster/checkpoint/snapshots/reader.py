@@ -13,8 +13,8 @@ from cluster.checkpoint.formats.bundle.names import data_file
 from cluster.checkpoint.formats.bundle.reader import BundleReader, Entries, Index, encode_header
 from cluster.checkpoint.formats.bundle.table import LoadedTable
 from cluster.checkpoint.reader import Needs, Reader
-from cluster.checkpoint.snapshots.files import ChunkSource, Label, MemoryFiles
-from cluster.checkpoint.snapshots.shelf import Copy, Held
+from cluster.checkpoint.snapshots.catalog import Copy, HeldSnapshot
+from cluster.checkpoint.snapshots.files import ChunkSource, MemoryFiles, PartIndex
 
 
 class Place(NamedTuple):
@@ -48,15 +48,15 @@ class SnapshotReader(BundleReader):
         return self._places[self.shard_of(name, position)].rank
 
 
-def entries_of(part: str, label: Label) -> Entries:
-    source = ChunkSource(part, [np.frombuffer(label.table, np.uint8)])
+def entries_of(part: str, index: PartIndex) -> Entries:
+    source = ChunkSource(part, [np.frombuffer(index.table, np.uint8)])
     return LoadedTable(part, source=source).entries
 
 
 class MemoryDisks(Disks):
     """For one restore. Only rank 0 has the `snapshot`, and knows each rank's node."""
 
-    def __init__(self, snapshot: Held | None, nodes: Sequence[str]) -> None:
+    def __init__(self, snapshot: HeldSnapshot | None, nodes: Sequence[str]) -> None:
         self._snapshot, self._nodes = snapshot, nodes
 
     @contextmanager
@@ -65,12 +65,12 @@ class MemoryDisks(Disks):
         merged, places, ranks = MergedIndex(), dict[int, Place](), dict[str, list[int]]()
         for rank, node in enumerate(self._nodes):
             ranks.setdefault(node, []).append(rank)
-        for host, (labels, (copy, *_)) in enumerate(self._snapshot.shares):
+        for host, (indexes, (copy, *_)) in enumerate(self._snapshot.shares):
             near = ranks.get(copy.node)
-            for part, label in labels.items():
+            for part, index in indexes.items():
                 shard = merged.files[part] = len(places)
                 places[shard] = Place(copy, part, near[host % len(near)] if near else None)
-                merged.add(Index(part, entries_of(part, label)), (part, label.size))
+                merged.add(Index(part, entries_of(part, index)), (part, index.size))
         entries = {b"": encode_header(len(places), merged.big_endian), **merged.finish()}
         yield SnapshotReader(path, entries, places), None
 

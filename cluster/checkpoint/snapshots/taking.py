@@ -10,8 +10,8 @@ from cluster.checkpoint.distributed.save_group import SaveGroup
 from cluster.checkpoint.distributed.save_task import SaveRequest
 from cluster.checkpoint.distributed.saver import Saver
 from cluster.checkpoint.distributed.snapshot import Snapshot
-from cluster.checkpoint.snapshots.files import Data, Label, MemoryFiles, destination
-from cluster.checkpoint.snapshots.shelf import name_of
+from cluster.checkpoint.snapshots.catalog import name_of
+from cluster.checkpoint.snapshots.files import Data, MemoryFiles, PartIndex, destination
 from cluster.comm.failure import Failure
 from cluster.comm.group import Group
 from cluster.core.errors import UnavailableError
@@ -30,7 +30,7 @@ class Outbox:
         self.newest = dict(newest)
         self.waiting: tuple[int, MemoryFiles] | None = None
 
-    def give(self, step: int) -> tuple[dict[str, Label], Data]:
+    def give(self, step: int) -> tuple[dict[str, PartIndex], Data]:
         """The data may refer to the host's arrays, so copy it before answering rank 0."""
         waiting, self.waiting = self.waiting, None
         if waiting is None or waiting[0] != step:
@@ -39,7 +39,7 @@ class Outbox:
 
 
 class SnapshotGroup(SaveGroup):
-    """Ranks with a keeper: a process that outlives them, and owns their snapshots."""
+    """Ranks with a snapshot store: a process that outlives them, and owns their snapshots."""
 
     outbox: Outbox
 
@@ -53,7 +53,7 @@ class SnapshotGroup(SaveGroup):
         """The collectives of the snapshotter's thread."""
 
     @abstractmethod
-    def ask_keeper(self, method: str, *arguments: Any) -> Any:
+    def ask_snapshot_store(self, method: str, *arguments: Any) -> Any:
         """For rank 0, and for one call at a time: `keep`, `find` or `outdate`."""
 
     def take_snapshot(self, spec: DirectorySpec, step: int, leaves: Mapping[str, Any]) -> bool:
@@ -85,7 +85,7 @@ class SnapshotGroup(SaveGroup):
             self.snapshotter.drain()
             self.outbox.newest[directory] = step
             if self.rank == 0:
-                self.ask_keeper("outdate", directory, step)
+                self.ask_snapshot_store("outdate", directory, step)
 
 
 class _Outgoing(Disks):
@@ -119,5 +119,5 @@ class _Memory:
         if method == "begin":
             return [destination(f"part-{number}") for number in range(len(arguments[1]))]
         if method == "commit":
-            self._ranks.ask_keeper("keep", self._spec, self._step, self._outgoing.sizes)
+            self._ranks.ask_snapshot_store("keep", self._spec, self._step, self._outgoing.sizes)
         return None

@@ -12,9 +12,9 @@ from cluster.checkpoint.directory import steps
 from cluster.checkpoint.formats.bundle.writer import Destination
 from cluster.checkpoint.pieces import nans
 from cluster.checkpoint.reader import STREAM_BYTES
+from cluster.checkpoint.snapshots.catalog import HeldSnapshot, Share
 from cluster.checkpoint.snapshots.files import Chunks
 from cluster.checkpoint.snapshots.reader import Place, SnapshotReader, entries_of
-from cluster.checkpoint.snapshots.shelf import Held, Share
 from cluster.core.errors import DataLossError
 from cluster.storage.files import Appender, is_url, write_new_file
 from cluster.storage.paths import files_to_write
@@ -27,14 +27,14 @@ RunWrites: TypeAlias = Callable[[Sequence[tuple[str, Write]]], list[set[str]]]
 
 
 class Written(NamedTuple):
-    snapshot: Held
+    snapshot: HeldSnapshot
     prefix: str
     size: int
     seconds: float
 
 
 def write_newest(
-    candidates: Sequence[Held], commit: Callable[..., Any], run: RunWrites
+    candidates: Sequence[HeldSnapshot], commit: Callable[..., Any], run: RunWrites
 ) -> Written | None:
     """The first that is sound, if it is later than its directory's latest checkpoint.
 
@@ -52,18 +52,18 @@ def write_newest(
     return None
 
 
-def _write(snapshot: Held, commit: Callable[..., Any], run: RunWrites) -> Written:
+def _write(snapshot: HeldSnapshot, commit: Callable[..., Any], run: RunWrites) -> Written:
     spec, shares, started = snapshot.spec, snapshot.shares, time.monotonic()
     prefix = os.path.join(spec.path, steps.name_of(snapshot.step))
-    parts = [part for share in shares for part in share.labels]
+    parts = [part for share in shares for part in share.indexes]
     places = dict(zip(parts, commit("begin", prefix, parts, spec), strict=True))
     writes = [
-        (share.copies[0].node, partial(_write_share, share, {p: places[p] for p in share.labels}))
+        (share.copies[0].node, partial(_write_share, share, {p: places[p] for p in share.indexes}))
         for share in shares
-        if share.labels
+        if share.indexes
     ]
     commit("commit", snapshot.step, set[str]().union(*run(writes)), {})
-    size = sum(label.size for share in shares for label in share.labels.values())
+    size = sum(index.size for share in shares for index in share.indexes.values())
     return Written(snapshot, prefix, size, time.monotonic() - started)
 
 
@@ -72,10 +72,10 @@ def _write_share(share: Share, places: Mapping[str, Destination]) -> set[str] | 
     if not (is_url(folder) or os.path.isdir(folder)):
         return None
     data, with_nans = share.copies[0].open(), set[str]()
-    for part, label in share.labels.items():
+    for part, index in share.indexes.items():
         where = {0: Place(share.copies[0], part, None)}
-        with_nans |= _check(SnapshotReader(part, entries_of(part, label), where))
-        _write_part(places[part], data[part], label.size, label.table)
+        with_nans |= _check(SnapshotReader(part, entries_of(part, index), where))
+        _write_part(places[part], data[part], index.size, index.table)
     return with_nans
 
 

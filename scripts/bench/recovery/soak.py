@@ -61,7 +61,7 @@ def train(worker: Any, folder: Path, last: int | None) -> int:
     return step
 
 
-class Tormentor:
+class Injector:
     def __init__(self, job: Job, local: LocalRay, seed: int) -> None:
         self.caused = Counter[str]()
         self._job, self._local, self._chance = job, local, random.Random(seed)
@@ -153,11 +153,11 @@ def soak(backend: str, folder: Path, faults: int = FAULTS, seed: int = 0) -> lis
         began = time.monotonic()
         with job_in("disturbed") as job, ThreadPoolExecutor(1) as thread:
             assert job._telemetry is not None
-            job._telemetry.events.listen(tormentor := Tormentor(job, local, seed))
-            tormenting = thread.submit(tormentor.run, faults)
-            tormenting.add_done_callback(lambda _: (folder / "enough").touch())
+            job._telemetry.events.listen(injector := Injector(job, local, seed))
+            injecting = thread.submit(injector.run, faults)
+            injecting.add_done_callback(lambda _: (folder / "enough").touch())
             last = job.run(train, folder, None)[0]
-            tormenting.result()
+            injecting.result()
             restarts = len(job._telemetry.status.restarts)
         seconds = time.monotonic() - began
         if left := _left_behind(folder / "disturbed"):
@@ -167,7 +167,7 @@ def soak(backend: str, folder: Path, faults: int = FAULTS, seed: int = 0) -> lis
     found = compare(*(checkpoint.open(folder / name) for name in ("undisturbed", "disturbed")))
     if not found.same:
         raise AssertionError(f"the results differ: {found}")
-    counts = (tormentor.caused.total(), restarts, last)
+    counts = (injector.caused.total(), restarts, last)
     return [backend, *(f"{count:,}" for count in counts), f"{seconds:.0f} s", "yes"]
 
 

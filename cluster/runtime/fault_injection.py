@@ -20,7 +20,7 @@ SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "preemption": signa
 _NOTICE_SECONDS = 30.0
 
 
-class Blow(NamedTuple):
+class PlannedFault(NamedTuple):
     kind: str
     host: int
     step: int  # it follows the first save or snapshot of this step or a later one
@@ -28,34 +28,34 @@ class Blow(NamedTuple):
     is_settled: bool  # whether that one is whole first
 
 
-def program(blow: Blow | None, host: Host, worker: Worker) -> list[int]:
+def program(fault: PlannedFault | None, host: Host, worker: Worker) -> list[int]:
     """Gives the steps that it saved or took a snapshot of."""
-    is_victim = blow is not None and blow.host % worker.count == worker.index
-    saboteur, checkpoints = _Saboteur(blow if is_victim else None, worker), worker.checkpoints
+    is_victim = fault is not None and fault.host % worker.count == worker.index
+    injector, checkpoints = _Injector(fault if is_victim else None, worker), worker.checkpoints
     for name in ("save", "snapshot"):
-        setattr(checkpoints, name, partial(saboteur.call, getattr(checkpoints, name)))
+        setattr(checkpoints, name, partial(injector.call, getattr(checkpoints, name)))
     work.program(host, worker)
-    saboteur.strike_if_due()
-    return sorted(saboteur.steps) if worker.index == 0 else []
+    injector.strike_if_due()
+    return sorted(injector.steps) if worker.index == 0 else []
 
 
-class _Saboteur:
-    def __init__(self, blow: Blow | None, worker: Worker) -> None:
+class _Injector:
+    def __init__(self, fault: PlannedFault | None, worker: Worker) -> None:
         self.steps: set[int] = set()
-        self._blow, self._run = blow, worker._current.get()
+        self._fault, self._run = fault, worker._current.get()
         self._timer: threading.Timer | None = None
         self._last = time.monotonic()
 
     def call(self, method: Callable[..., Any], step: Any, *rest: Any, **options: Any) -> Any:
         self.strike_if_due()
-        result, blow = method(step, *rest, **options), self._blow
+        result, fault = method(step, *rest, **options), self._fault
         self.steps.add(int(step))
         interval, self._last = time.monotonic() - self._last, time.monotonic()
-        if blow is not None and self._timer is None and step >= blow.step:
-            if blow.is_settled:
+        if fault is not None and self._timer is None and step >= fault.step:
+            if fault.is_settled:
                 self._run.saver.drain()
                 self._run.snapshotter.drain()
-            self._timer = threading.Timer(blow.delay * interval, self._strike)
+            self._timer = threading.Timer(fault.delay * interval, self._strike)
             self._timer.start()
         return result
 
@@ -71,6 +71,6 @@ class _Saboteur:
             time.sleep(0.01)
 
     def _strike(self) -> None:
-        blow, self._blow = self._blow, None
-        if blow is not None:
-            os.kill(os.getpid(), SIGNALS[blow.kind])
+        fault, self._fault = self._fault, None
+        if fault is not None:
+            os.kill(os.getpid(), SIGNALS[fault.kind])

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from cluster.checkpoint.directory.run_directory import DirectorySpec
-from cluster.checkpoint.snapshots.files import Data, Label
+from cluster.checkpoint.snapshots.files import Data, PartIndex
 from cluster.core import wording
 
 log = logging.getLogger("podslice")
@@ -29,12 +29,12 @@ class Copy(Protocol):
 class Share(NamedTuple):
     """One host's parts of a snapshot."""
 
-    labels: dict[str, Label]
+    indexes: dict[str, PartIndex]
     copies: list[Copy]
 
 
 @dataclass(frozen=True, slots=True)
-class Held:
+class HeldSnapshot:
     """A whole snapshot. Readers use each share's first copy."""
 
     spec: DirectorySpec
@@ -51,14 +51,14 @@ def name_of(step: int) -> str:
     return f"the snapshot of step {step}"
 
 
-class Shelf:
+class Catalog:
     """For each directory, the last two; or the last one, while the next is made."""
 
     def __init__(self) -> None:
-        self._held: dict[str, list[Held]] = {}  # oldest first
+        self._held: dict[str, list[HeldSnapshot]] = {}  # oldest first
         self._lock = threading.Lock()
 
-    def all(self) -> list[Held]:
+    def all(self) -> list[HeldSnapshot]:
         with self._lock:
             return [each for held in self._held.values() for each in held]
 
@@ -72,7 +72,7 @@ class Shelf:
             held = self._held.get(directory, [])
             held[:] = ([each for each in held if each.step < step] or held)[-1:]
 
-    def add(self, snapshot: Held) -> None:
+    def add(self, snapshot: HeldSnapshot) -> None:
         with self._lock:
             held = self._held.get(snapshot.spec.path, [])
             earlier = [each for each in held if each.step < snapshot.step]
@@ -90,7 +90,7 @@ class Shelf:
 
     def candidates(
         self, directory: str, find_lost: Callable[[set[str]], Collection[str]]
-    ) -> list[Held]:
+    ) -> list[HeldSnapshot]:
         """Newest first: each by its first copies, and then by its others, if it has any.
 
         `find_lost` says which of some nodes are gone.
@@ -106,8 +106,8 @@ class Shelf:
                 continue
             for turn in range(max(map(len, left))):
                 shares = [
-                    Share(share.labels, [copies[turn % len(copies)]])
+                    Share(share.indexes, [copies[turn % len(copies)]])
                     for share, copies in zip(each.shares, left, strict=True)
                 ]
-                found.append(Held(each.spec, each.step, shares, each.time))
+                found.append(HeldSnapshot(each.spec, each.step, shares, each.time))
         return found

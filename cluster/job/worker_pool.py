@@ -27,7 +27,7 @@ _Worker: Any = ray.remote(concurrency_groups=worker.GROUPS)(worker.WorkerActor) 
 
 
 @dataclass(slots=True, eq=False)
-class Hand:
+class WorkerProcess:
     """One worker actor."""
 
     actor: Any
@@ -37,7 +37,7 @@ class Hand:
     warming: Any = None
 
 
-class Crew:
+class WorkerPool:
     """Only a bundle's first worker holds its resources, and so gets Ray's choice of devices.
 
     Later ones hold none, so that they can start while another works. Each takes over those devices.
@@ -46,29 +46,31 @@ class Crew:
     def __init__(self, config: JobConfig, job_id: str) -> None:
         self.stem = f"podslice-{job_id}-{uuid.uuid4().hex[:4]}"
         self._config, self._numbers = config, itertools.count()
-        self._standbys: list[Hand] = []
+        self._standbys: list[WorkerProcess] = []
         self._devices: WeakKeyDictionary[Bundle, Mapping[str, str]] = WeakKeyDictionary()
         self._earlier: dict[str, list[standby.Process]] = {}  # by node, which may not have ended
         self._lock, self._is_closed = threading.Lock(), False
 
-    def hire(self, bundles: Sequence[Bundle], own: Callable[[Any], Any]) -> list[tuple[Hand, Any]]:
+    def start_workers(
+        self, bundles: Sequence[Bundle], own: Callable[[Any], Any]
+    ) -> list[tuple[WorkerProcess, Any]]:
         """A worker for each bundle, with the call that `note_started` needs the answer of."""
-        awake, hired = self._wake(), []
+        awake, started = self._wake(), []
         for bundle in bundles:
-            hand = next((each for each in awake if each.node == bundle.node_id), None)
+            process = next((each for each in awake if each.node == bundle.node_id), None)
             devices = self._devices.get(bundle)
-            if hand is None:
-                hand = self._start(bundle, holds_resources=devices is None)
+            if process is None:
+                process = self._start(bundle, holds_resources=devices is None)
             else:
-                awake.remove(hand)
+                awake.remove(process)
                 if devices is None and _ACCELERATORS & bundle.resources.keys():
                     devices = self._ask_for_devices(bundle)
-            own(hand.actor)
+            own(process.actor)
             earlier = self._earlier.get(bundle.node_id, [])
-            hired.append((hand, hand.actor.take_over.remote(devices, earlier)))
-        for hand in awake:
-            ray.kill(hand.actor)
-        return hired
+            started.append((process, process.actor.take_over.remote(devices, earlier)))
+        for process in awake:
+            ray.kill(process.actor)
+        return started
 
     def note_started(
         self, bundles: Sequence[Bundle], answers: Sequence[tuple[standby.Process, dict[str, str]]]
@@ -81,18 +83,18 @@ class Crew:
     def stand_by(self, bundles: Sequence[Bundle], models: Sequence[Any]) -> list[Any]:
         """Gives each bundle a standby, with the imports of one of `models`. The calls that warm."""
         with self._lock:
-            there = Counter(hand.node for hand in self._standbys)
+            there = Counter(process.node for process in self._standbys)
             for place, bundle in enumerate(() if self._is_closed else bundles):
                 there[bundle.node_id] -= 1
                 if there[bundle.node_id] < 0:
-                    hand = self._start(bundle, holds_resources=False)
-                    hand.warming = hand.actor.warm.remote(models[place % len(models)])
-                    self._standbys.append(hand)
-            return [hand.warming for hand in self._standbys]
+                    process = self._start(bundle, holds_resources=False)
+                    process.warming = process.actor.warm.remote(models[place % len(models)])
+                    self._standbys.append(process)
+            return [process.warming for process in self._standbys]
 
     def standby_on(self, node: str) -> Any:
         """None if it has none."""
-        return next((hand.actor for hand in self._standbys if hand.node == node), None)
+        return next((process.actor for process in self._standbys if process.node == node), None)
 
     def close(self) -> None:
         with self._lock:
@@ -100,21 +102,21 @@ class Crew:
             while self._standbys:
                 ray.kill(self._standbys.pop().actor)
 
-    def _wake(self) -> list[Hand]:
+    def _wake(self) -> list[WorkerProcess]:
         """The standbys that can start at once. The others are ended."""
         with self._lock:
-            hands, self._standbys = self._standbys, []
-        gone, awake = nodes.lost({hand.node for hand in hands}), []
-        calls = {h.actor.wake.remote(): at for at, h in enumerate(hands) if h.node not in gone}
+            processes, self._standbys = self._standbys, []
+        gone, awake = nodes.lost({process.node for process in processes}), []
+        calls = {h.actor.wake.remote(): at for at, h in enumerate(processes) if h.node not in gone}
         for at, call in as_finished(calls, _WAKE_SECONDS):
             with suppress(RayError):
-                awake += [hands[at]] if ray.get(call) else []
-        for hand in hands:
-            if hand not in awake:
-                ray.kill(hand.actor)
+                awake += [processes[at]] if ray.get(call) else []
+        for process in processes:
+            if process not in awake:
+                ray.kill(process.actor)
         return awake
 
-    def _start(self, bundle: Bundle, holds_resources: bool) -> Hand:
+    def _start(self, bundle: Bundle, holds_resources: bool) -> WorkerProcess:
         name = transport.Addresses.name(self.stem, number := next(self._numbers))
         stem = str(nodes.logs_folder(bundle.node) / name)
         where = {"num_cpus": 0, "scheduling_strategy": nodes.on(bundle.node_id)}
@@ -125,7 +127,7 @@ class Crew:
                 runtime_env=runtime_env_of(self._config, bundle.env),
                 **(_inside(bundle) if holds_resources else where),
             ).remote(stem, None if holds_resources else self._devices.get(bundle))
-        return Hand(actor, number, bundle.node_id, stem)
+        return WorkerProcess(actor, number, bundle.node_id, stem)
 
     def _ask_for_devices(self, bundle: Bundle) -> Any:
         env = runtime_env_of(self._config, bundle.env)
