@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError
+from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from actors import committer
 from actors.hosts import HostCalls, death
@@ -83,3 +83,11 @@ class RayTransport(HostCalls):
 
     def ask_snapshot_store(self, method: str, *arguments: Any) -> Any:
         return self.requests.call(method, *arguments)
+
+    def initialize(self) -> bytes:
+        try:
+            return bytes(ray.get(self._driver.system.initialize.remote(), timeout=self._timeout))
+        except RayTaskError as error:
+            raise error.cause from None
+        except RayError:
+            raise LostError("the system actor does not answer") from None

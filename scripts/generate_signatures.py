@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
+from google.protobuf import text_format
 from tensorflow.core.framework import op_def_pb2
 from tensorflow.python.client import pywrap_tf_session
 
@@ -17,12 +18,28 @@ from cluster.core.errors import UnimplementedError
 
 TABLE = Path(__file__).parents[1] / "cluster" / "eager" / "signatures.txt"
 FIELDS = {"string": "s", "int": "i", "float": "f", "bool": "b"}
+# Ops that old graphs hold, and that TensorFlow no longer has.
+DROPPED = """
+op {
+  name: "DTensorShardedPrefix"
+  input_arg { name: "prefix" type: DT_STRING }
+  input_arg { name: "tensor_names" type: DT_STRING }
+  input_arg { name: "shape_and_slices" type: DT_STRING }
+  input_arg { name: "mesh" type: DT_STRING }
+  input_arg { name: "layouts" type: DT_STRING }
+  input_arg { name: "tensors" type_list_attr: "dtypes" }
+  output_arg { name: "sharded_prefixes" type: DT_STRING }
+  attr { name: "dtypes" type: "list(type)" has_minimum: true minimum: 1 }
+  is_stateful: true
+}
+"""
 
 
 def registered_ops() -> list[Any]:
     buffer = pywrap_tf_session.TF_GetAllOpList()
     ops = op_def_pb2.OpList.FromString(pywrap_tf_session.TF_GetBuffer(buffer)).op
-    return sorted(ops, key=lambda op: op.name)
+    dropped = text_format.Parse(DROPPED, op_def_pb2.OpList()).op
+    return sorted([*ops, *dropped], key=lambda op: op.name)
 
 
 def dtype_name(code: int) -> str | None:

@@ -17,6 +17,7 @@ class Backend:
     """One host's."""
 
     splits_evenly = False  # whether a sharded dimension must divide
+    jax_devices: Sequence[Any] = ()  # of the whole job, by host
     has_hidden_waits = False  # for other hosts, outside podslice's collectives
 
     def places(self) -> list[Place] | None:

@@ -30,14 +30,14 @@ class JaxBackend(Backend):
     splits_evenly = has_hidden_waits = True
 
     def __init__(self, devices: Sequence[Any]) -> None:
-        self._devices = devices
+        self.jax_devices = devices
         self._watch = XlaWatch(devices[0].platform == "cpu")
 
     def places(self) -> list[Place] | None:
-        return places_of(self._devices)
+        return places_of(self.jax_devices)
 
     def mesh_device(self, mesh: Mesh, hosts: Hosts, host: int, link: Communicator) -> MeshDevice:
-        grid = np.array(self._devices).reshape(tuple(mesh.axes.values()))
+        grid = np.array(self.jax_devices).reshape(tuple(mesh.axes.values()))
         self._mesh = jax.sharding.Mesh(grid, tuple(mesh.axes))
         self._lockstep = Lockstep(self._mesh) if hosts.count > 1 else None
         return JaxMeshDevice(mesh, hosts, host, link, self._mesh)

@@ -28,6 +28,7 @@ from cluster.eager.routes import Key, Route, find_route
 from cluster.eager.site import Site
 from cluster.eager.tensor import Tensor
 from cluster.eager.threads import BLAS, Threads
+from cluster.eager.tpu import TpuAccess
 from cluster.eager.user_ops import UserRow, signature_for
 from cluster.eager.values import own_array
 from cluster.eager.watcher import Watching
@@ -58,11 +59,11 @@ class Context:
         self._closed = False
         self.revision = 0  # internal: counts changes to the handlers and the custom devices
         self.host_cpu = next(iter(self._devices.physical))
-        self.resources = ResourceManager()
+        self._site = _site or Site(task)
+        self.resources = ResourceManager(TpuAccess(self._site.tpu))
         self.recorder: Recorder | None = None
         self._watching: Watching | None = None
         self._rows: dict[str, UserRow] = {}
-        self._site = _site or Site(task)
         threads = Threads.choose(
             intra_op_threads, inter_op_threads, width=cpus if asynchronous else 1
         )

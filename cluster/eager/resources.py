@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from cluster.core.errors import AlreadyExistsError, NotFoundError
+from cluster.eager.tpu import TpuAccess
+
+_NO_JOB = TpuAccess()
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,8 @@ class Handle:
 class ResourceManager:
     """Safe to use from any thread. The default container is the empty string."""
 
-    def __init__(self) -> None:
+    def __init__(self, tpu: TpuAccess | None = None) -> None:
+        self.tpu = tpu or _NO_JOB
         self._resources: dict[tuple[str, str], Any] = {}
         self._lock = threading.RLock()
 

@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from cluster.eager.tpu import TpuSystem
 
 
 def _absolute(path: str) -> str:
@@ -14,3 +16,4 @@ class Site:
     host: int = 0
     hosts: int = 1
     path_for_writing: Callable[[str], str] = _absolute
+    tpu: TpuSystem = field(default_factory=TpuSystem)

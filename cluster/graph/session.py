@@ -4,6 +4,8 @@ import os
 import reprlib
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, Self
 
@@ -29,6 +31,10 @@ from cluster.graph.running.linking import Linker, State, custom_device
 from cluster.graph.running.plan import Plan, Planner
 from cluster.graph.running.recording import as_result, is_followed, taping_context
 from cluster.graph.shared_names import share_names
+from cluster.eager.tpu import TpuSystem
+from cluster.graph.tpu.calls import Compiled
+from cluster.graph.tpu.clusters import clusters_of, outline_clusters
+from cluster.graph.tpu.placing import Placement
 from cluster.graph.verify import verify
 
 _MAX_PLANS = 256
@@ -56,13 +62,13 @@ class Session:
             )
         if context is not None and not isinstance(context, Context):
             raise InvalidArgumentError(f"{reprlib.repr(context)} is not a Context")
-        module = decode(graph.graph_def)
-        verify(module)
-        _name_resources(module)
+        system = context.resources.tpu.system if context else TpuSystem()
+        module = _module_of(graph, for_xla=bool(system.jax_devices))
         self._signatures = graph.signatures
         self._context, self._owns_context = context or Context(), context is None
         self._device = device
-        self._planner, self._state = Planner(module), State()
+        self._planner = Planner(module)
+        self._state = State(module, system, partial(_compile_cluster, self._planner, system))
         self._lock = threading.RLock()
         self._prepared: dict[tuple[tuple[str, ...], tuple[str, ...]], _Prepared] = {}
         self._linkers: dict[bool, Linker] = {}  # by whether they record for a gradient
@@ -106,6 +112,7 @@ class Session:
         with self._lock:
             self._closed = True
             self._state.resources.clear()
+            self._state.tpu.close()
             self._prepared.clear()
             self._linkers.clear()
         if self._owns_context:
@@ -214,6 +221,28 @@ def signature_names(
     fetches = {key: _tensor_name(key, found.outputs[key]) for key in sorted(found.outputs)}
     feeds = {_tensor_name(key, found.inputs[key]): value for key, value in inputs.items()}
     return fetches, feeds
+
+
+def _module_of(graph: Graph, for_xla: bool) -> Module:
+    module = decode(graph.graph_def)
+    verify(module)
+    if for_xla and any(map(clusters_of, module.bodies())):
+        from cluster.graph.upgrading import upgrade
+
+        with suppress(UnimplementedError):  # the cluster then runs on NumPy, which says so
+            module = decode(upgrade(graph, tpu_only=True).graph_def)
+    _name_resources(module)
+    outline_clusters(module)
+    return module
+
+
+def _compile_cluster(
+    planner: Planner, system: TpuSystem, plan: Plan, placement: Placement
+) -> Compiled:
+    from cluster.graph.tracing.clusters import CompiledCluster
+
+    devices = [system.jax_devices[each] for each in placement.devices]
+    return CompiledCluster(plan, planner, devices)
 
 
 def _name_resources(module: Module) -> None:

@@ -34,6 +34,7 @@ from cluster.runtime.journal import Journal, Outlet, SnapshotObserver
 from cluster.runtime.leftovers import files_left
 from cluster.runtime.paths import Paths
 from cluster.runtime.run import MAIN, SAVES, SNAPSHOTS, CurrentRun, Run
+from cluster.runtime.tpu_system import JobTpuSystem
 from cluster.runtime.transport import Transport
 from cluster.runtime.worker import Worker
 
@@ -145,11 +146,13 @@ class Host(VirtualChips):
         config, options = self.config, dict(self.config.context)
         options.update(intra_op_threads=self.threads.intra, inter_op_threads=self.threads.inter)
         assert self.topology is not None, "a run follows initialization"
+        devices, timeout = self._backend.jax_devices, config.hang_timeout
+        tpu = JobTpuSystem(self.index, self.topology, devices, timeout, self._current, self._peers)
         context = Context(
             **options,
             job=config.job_name,
             task=self.index,
-            _site=Site(self.index, self._hosts.count, self._path_for_writing),
+            _site=Site(self.index, self._hosts.count, self._path_for_writing, tpu),
         )
         prefix = context.host_cpu.removesuffix("CPU:0")
         mesh = config.mesh(self.index)

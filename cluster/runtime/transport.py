@@ -28,3 +28,7 @@ class Transport(Peers, Protocol):
     def ask_snapshot_store(self, method: str, *arguments: Any) -> Any:
         """On host 0: call a method of the driver's `SnapshotStore`."""
         ...
+
+    def initialize(self) -> bytes:
+        """The topology, from the job's system."""
+        ...

@@ -10,6 +10,7 @@ from cluster.eager.table import row_of
 from cluster.graph.custom_gradients import overrides_gradient
 from cluster.graph.ir import ARG, Body, Module, Node
 from cluster.graph.optimizing.kept import Kept
+from cluster.graph.tpu.clusters import sealed_nodes
 
 _FLOW = ("Switch", "Merge", "Enter", "Exit", "NextIteration")
 FLOW = frozenset({*_FLOW, *(f"Ref{op}" for op in _FLOW), "LoopCond", "ControlTrigger", "_SwitchN"})
@@ -50,7 +51,9 @@ class Scope:
 
 def scopes(module: Module, kept: Kept) -> Iterator[Scope]:
     stateful, budget = _stateful_functions(module), Budget()
-    yield Scope(module, module.main, kept.nodes, kept.nodes | kept.feedable, stateful, budget)
+    # A TPU cluster stays as it is, and so does all that it reads: XLA optimizes it as a whole.
+    roots = kept.nodes | sealed_nodes(module.main, kept.nodes)
+    yield Scope(module, module.main, roots, roots | kept.feedable, stateful, budget)
     for name, body in module.functions.items():
         if _is_template(body):
             continue
@@ -63,6 +66,7 @@ def scopes(module: Module, kept: Kept) -> Iterator[Scope]:
             for node in body.nodes.values()
             if _has_state(module, node) or not stateful.isdisjoint(module.callees(node))
         }
+        named |= sealed_nodes(body, named | effects)
         roots = {*body.arguments, *named, *effects}
         yield Scope(module, body, roots, named, stateful, budget)
 

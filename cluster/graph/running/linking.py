@@ -15,19 +15,34 @@ from cluster.eager.watcher import Watcher
 from cluster.graph.running import control
 from cluster.graph.running.control import on_host
 from cluster.graph.running.coverage import label, refusal
-from cluster.graph.running.executor import Program
+from cluster.graph.running.executor import Program, execute
 from cluster.graph.running.plan import Plan, Planner, Step
-from cluster.graph.running.recording import recorded
+from cluster.graph.running.recording import is_followed, recorded
 from cluster.graph.running.refs import Ref, read, ref_runner
 from cluster.graph.values import row_major
+from cluster.eager.tpu import TpuSystem
+from cluster.graph.ir import Module, Node
+from cluster.graph.tpu.calls import Compiled, ReplicatedCall, SessionTpu
+from cluster.graph.tpu.placing import Placement
+from cluster.graph.tpu.replicas import ThreadReplica
+
+# How the names begin of the ops whose kernels need the system, a queue or their replica.
+_TPU_OPS = ("AllToAll", "CollectivePermute", "ConfigureDistributedTPU", "CrossReplicaSum", "Infeed", "Outfeed", "XlaReplicaId")
 
 
 class State:
     """What a session keeps between runs."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self,
+        module: Module,
+        system: TpuSystem,
+        compile_cluster: Callable[[Plan, Placement], Compiled],
+    ) -> None:
+        self.compile_cluster = compile_cluster
         self.resources = ResourceManager()
         self.streams: dict[str, ResourceManager] = {}  # each random node counts its own draws
+        self.tpu = SessionTpu(module, system, self.resources)
 
 
 def custom_device(context: Context, name: Any) -> str | None:
@@ -40,11 +55,18 @@ class Linker:
     """Good for as long as the context keeps its handlers and devices.
 
     With no custom device on the context, steps call kernels directly, on arrays. With
-    `records`, they also go on the tape that follows their inputs.
+    `records`, they also go on the tape that follows their inputs. With a `replica`, they are its.
     """
 
-    def __init__(self, planner: Planner, context: Context, state: State, records: bool) -> None:
-        self._records = records
+    def __init__(
+        self,
+        planner: Planner,
+        context: Context,
+        state: State,
+        records: bool,
+        replica: ThreadReplica | None = None,
+    ) -> None:
+        self._records, self._replica = records, replica
         self._planner, self._context, self._state = planner, context, state
         self._has_devices = bool(context._devices.custom)
         self._runners: dict[tuple[Call, ResourceManager], Runner] = {}
@@ -95,6 +117,8 @@ class Linker:
     def _function(
         self, step: Step, name: str, functions: list[Program], device: str | None
     ) -> Callable[[list[Any]], Any]:
+        if step.kind == "replicate":
+            return self._replicated(step.node, functions[0].plan, device)
         if functions:
             check_call(step, [function.plan for function in functions])
             return partial(control.CALLING[step.kind], functions)
@@ -110,11 +134,34 @@ class Linker:
             if isinstance(context.find_custom_device(device), Watcher):
                 self._runner(call, resources)  # other devices may need no kernel
             return partial(_on_device, context, call, dict(call.attrs), device)
+        elif call.name.startswith(_TPU_OPS):
+            run = self._runner(call, self._state.tpu.for_node(step.node, self._replica))
         elif "seed2" in call.attrs:
+            if self._replica is not None and (index := self._replica.index):
+                name, is_seeded = f"{name} in replica {index}", call.attrs["seed"] or call.attrs["seed2"]
+                seed = call.attrs["seed2"] ^ (index << 32) if is_seeded else 0
+                call = Call(call.name, {**call.attrs, "seed2": seed})
             run = self._runner(call, self._state.streams.setdefault(name, ResourceManager()))
         else:
             run = self._runner(call, resources)
         return partial(_on_cpu, context, call, run) if self._has_devices else run
+
+    def _replicated(self, node: Node, plan: Plan, device: str | None) -> Callable[[list[Any]], Any]:
+        def link(replica: ThreadReplica) -> Callable[[list[Any]], list[Any]]:
+            linker = Linker(self._planner, self._context, self._state, False, replica)
+            program = linker.link(plan, device)
+            return lambda inputs: list(map(on_host, execute(program, inputs)))
+
+        tpu = self._state.tpu
+        call = ReplicatedCall(tpu, node, link, partial(self._state.compile_cluster, plan))
+
+        def run(inputs: list[Any]) -> control.Calling:
+            if any(map(is_followed, inputs)):
+                raise UnimplementedError("a TPU cluster has no gradient here: use graph.to_jax")
+            yield from ()  # as any call, though its function runs on the replicas' own stacks
+            return call(list(map(on_host, inputs)))
+
+        return run
 
     def _runner(self, call: Call, resources: ResourceManager) -> Runner:
         if (call, resources) not in self._runners:

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from cluster.graph.ir import Body, Node, Port
 from cluster.graph.order import in_order
-from cluster.graph.upgrading.workshop import TPU_TAG, Workshop, refusal, role
+from cluster.graph.tpu.clusters import TPU_TAG
+from cluster.graph.upgrading.workshop import Workshop, refusal, role
 
 Condition = frozenset[int]
 ALWAYS: Condition = frozenset()

@@ -16,7 +16,8 @@ from cluster.graph.upgrading.frames import (
 )
 from cluster.graph.upgrading.needs import Needs
 from cluster.graph.upgrading.variables import Variables
-from cluster.graph.upgrading.workshop import TPU_TAG, Workshop, place_like, recast, refusal, role
+from cluster.graph.tpu.clusters import TPU_TAG
+from cluster.graph.upgrading.workshop import Workshop, place_like, recast, refusal, role
 from cluster.graph.values import encode_shape
 
 

@@ -11,9 +11,9 @@ from cluster.core.dtypes import DType
 from cluster.core.errors import UnimplementedError
 from cluster.core.protos.graph_pb2 import FunctionDef, NameAttrList
 from cluster.graph.ir import ARG, Body, Module, Node, Port
+from cluster.graph.tpu.clusters import TPU_TAG
 from cluster.graph.upgrading.effects import Effect, Effects
 
-TPU_TAG = "_tpu_replicate"
 _FLOW = ("Switch", "Merge", "Enter", "Exit", "NextIteration", "LoopCond")
 _ROLES = {prefix + op: op for op in _FLOW for prefix in ("", "Ref")}
 

@@ -1,0 +1,47 @@
+"""A job's slice, as the TPU ops of a host's graphs see it."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from cluster.comm.channel import Channel
+from cluster.comm.router import Router
+from cluster.core.dtypes import Array
+from cluster.core.topology import Topology
+from cluster.eager.tpu import TpuSystem
+from cluster.runtime.host_collectives import HostCollectives
+from cluster.runtime.run import MAIN, CurrentRun
+from cluster.runtime.transport import Transport
+
+
+class JobTpuSystem(TpuSystem):
+    def __init__(
+        self,
+        host: int,
+        topology: Topology,
+        jax_devices: Sequence[Any],
+        timeout: float,
+        current: CurrentRun,
+        peers: Transport,
+    ) -> None:
+        self.host, self.hosts, self.topology = host, topology.num_tasks, topology
+        self.jax_devices, self.timeout = jax_devices, timeout
+        self._current, self._peers = current, peers
+        self._collectives = HostCollectives(host, self.hosts, current, current)
+
+    def configure(self) -> bytes:
+        return self._peers.initialize()
+
+    def share(self, signature: str, value: Any) -> list[Any]:
+        return self._channel.broadcast(signature, self._channel.gather(signature, value))
+
+    def swap(
+        self, signature: str, sends: Mapping[int, Any], sources: Collection[int]
+    ) -> dict[int, Any]:
+        return Router(self.hosts, self.host, self._channel).swap(signature, sends, sources)
+
+    def add_up(self, array: Array) -> Array:
+        return self._collectives.all_reduce(array)
+
+    @property
+    def _channel(self) -> Channel:
+        return self._current.get().channels[MAIN]
