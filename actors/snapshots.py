@@ -9,7 +9,7 @@ import queue
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ray
@@ -31,10 +31,18 @@ class StoredCopy:
     reference: Any
     node: str
     timeout: float
+    beside: Any = field(default=None, compare=False)  # an actor on its node
 
     def open(self) -> "Data":
+        """From another node it comes as a new object, if an actor there can make one.
+
+        Ray may look for an old one on a dead node that once had it, for 10 s at a time.
+        """
+        reference = self.reference
+        if self.beside is not None and self.node != ray.get_runtime_context().get_node_id():
+            _, reference = self.beside.copy_snapshot.remote(replace(self, beside=None))
         try:
-            data: Data = ray.get(self.reference, timeout=self.timeout)
+            data: Data = ray.get(reference, timeout=self.timeout)
         except GetTimeoutError:
             why = f"did not come within hang_timeout ({self.timeout:g} s)"
         except RayError:

@@ -17,6 +17,7 @@ from cluster.config import JobConfig
 from cluster.core.errors import UnavailableError
 from cluster.job import local_ray
 from cluster.job.failure_policy import Cause, Fault, prevailing
+from cluster.job.nodes import lost
 from cluster.record import events
 from cluster.runtime import activity
 from cluster.runtime.hangs import Clock, HangDetector, Pulse, hang_error
@@ -115,6 +116,7 @@ class Monitor:
         nodes = {member.node for member in self._hosts}
         while self._is_open(_PULSE_SECONDS):
             with suppress(RayError):
+                self._look_for_lost_nodes()
                 draining = local_ray.draining_nodes()
                 if self._system.node in draining:
                     cause, which = Cause.DRIVER_DRAIN, "the driver's node"
@@ -123,6 +125,16 @@ class Monitor:
                 else:
                     continue
                 self.give_notice(Fault(cause, UnavailableError(f"{which} is being drained")))
+
+    def _look_for_lost_nodes(self) -> None:
+        """A node that has lost its power closes no connection, and Ray takes long to see that."""
+        silent = sorted(self.silent)
+        gone = lost({self._hosts[host].node for host in silent})
+        for host in [each for each in silent if self._hosts[each].node in gone][:1]:
+            error = LostError(f"host {host} died: it is silent, and its node takes no connection")
+            locate(error, host)
+            if self.fault is None and host in self.silent:
+                self._end_run(Fault(Cause.DEATH, error))
 
     def give_notice(self, why: Fault) -> None:
         if not self._closing.is_set() and self.ask_to_leave(why):

@@ -86,6 +86,7 @@ class Reservation:
     def __init__(self, config: JobConfig) -> None:
         self._config, self._counts, self._need = config, config.host_counts, config.host_resources
         self._lots: list[_Lot] = []
+        self._before: list[str] = []  # the last attempt's nodes, by host
         self._lost: set[str] = set()  # nodes that Ray may still take for alive
         self._flaky: set[str] = set()
 
@@ -93,6 +94,8 @@ class Reservation:
     def bundles(self) -> list[Bundle]:
         """By host. They are as many as the mesh allows."""
         held = self._held
+        if self._config.platform != "tpu":
+            held = _in_old_places(held, self._before)
         return held[: next((count for count in self._counts if count <= len(held)), 0)]
 
     @property
@@ -108,12 +111,14 @@ class Reservation:
     ) -> None:
         """Before each attempt. It leaves the `flaky` nodes if there is room elsewhere."""
         wait = _Wait(self._config, deadline, tell)
+        self._before = [bundle.node_id for bundle in self.bundles]
         while True:
             if self._drop_unsound(flaky, may_shrink) and self.bundles:
                 return
             if self._config.platform == "tpu":
                 self._add_slice(wait)
             else:
+                self._take_back_survivors()
                 self._add_hosts(wait)
             if self.bundles and not nodes.lost({bundle.node_id for bundle in self._held}):
                 return
@@ -179,6 +184,17 @@ class Reservation:
             assert reserved.placement_group is not None
             self._add(reserved.placement_group, reserved.bundle_resources, held)
 
+    def _take_back_survivors(self) -> None:
+        """The sound nodes of a lot that was given back. They have standbys, and the snapshots."""
+        sound = _totals(self._shunned() | self._flaky)
+        left = Counter(node for node in self._before if node in sound)
+        left -= Counter(bundle.node_id for bundle in self._held)
+        if wanted := list(left.elements()):
+            with ExitStack() as held:
+                group = self._request([{slices.NODE_LABEL: node} for node in wanted], held)
+                if group.wait(_FIRST_NOTICE_SECONDS):
+                    self._add(group, self._need, held)
+
     def _add_hosts(self, wait: _Wait) -> None:
         """As many as there is room for now; if that is too few, it waits for the least allowed."""
         have, least = len(self._held), self._counts[-1]
@@ -207,11 +223,14 @@ class Reservation:
                     self._add(group, self._need, held)
 
     def _ask(self, hosts: int, shunned: set[str], held: ExitStack) -> PlacementGroup:
-        elsewhere = {slices.NODE_LABEL: f"!in({','.join(shunned)})"}
+        elsewhere = {slices.NODE_LABEL: f"!in({','.join(shunned)})"} if shunned else {}
+        return self._request([elsewhere] * hosts, held)
+
+    def _request(self, selectors: list[dict[str, str]], held: ExitStack) -> PlacementGroup:
         group: PlacementGroup = placement_group(
-            [self._need] * hosts,
+            [self._need] * len(selectors),
             strategy="SPREAD",
-            bundle_label_selector=[elsewhere] * hosts if shunned else None,
+            bundle_label_selector=selectors if any(selectors) else None,
         )
         held.callback(remove_placement_group, group)
         return group
@@ -224,6 +243,17 @@ class Reservation:
         env = slices.environment(places) if self._config.platform == "tpu" else [{}] * len(places)
         bundles = [Bundle(group, at, node, need, env[at]) for at, node in enumerate(places)]
         self._lots.append(_Lot(bundles, held.pop_all().close))
+
+
+def _in_old_places(bundles: list[Bundle], before: Sequence[str]) -> list[Bundle]:
+    """A host stays on its node if it can, so that it finds its shards there."""
+    by_node: dict[str, list[Bundle]] = {}
+    for bundle in reversed(bundles):
+        by_node.setdefault(bundle.node_id, []).append(bundle)
+    kept = [by_node[node].pop() if by_node.get(node) else None for node in before[: len(bundles)]]
+    placed = set(kept)
+    rest = iter([bundle for bundle in bundles if bundle not in placed])
+    return [*(bundle or next(rest) for bundle in kept), *rest]
 
 
 def _placed(group: PlacementGroup) -> list[str]:

@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -71,6 +72,14 @@ class RaySnapshotStore(SnapshotStore):
 
     def find_lost(self, held_on: set[str]) -> Collection[str]:
         return nodes.lost(held_on)
+
+    def find(self, directory: str) -> tuple[list[HeldSnapshot], Sequence[str]]:
+        found, hosts = super().find(directory)
+        beside = {host.node: host.actor for host in self._hosts}
+        for _, copies in (share for snapshot in found for share in snapshot.shares):
+            assert isinstance(copy := copies[0], StoredCopy)
+            copies[0] = replace(copy, beside=beside.get(copy.node))
+        return found, hosts
 
     def keep(self, spec: DirectorySpec, step: int, sizes: Sequence[int]) -> None:
         check_room(sizes, self.nodes, [each.node for each in self._partners], self._stores)

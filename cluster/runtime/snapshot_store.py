@@ -51,7 +51,9 @@ class SnapshotStore(ABC):
     def write_out(self, commit: Callable[..., Any], run: RunWrites) -> None:
         """Saves each directory's newest snapshot, unless storage has that step or a later one."""
         for directory in self.catalog.newest():
-            if written := write_newest(self.find(directory)[0], commit, run):
+            if written := write_newest(
+                self.catalog.candidates(directory, self.find_lost), commit, run
+            ):
                 snapshot, prefix, size, seconds = written
                 log.info("saved %s as %s, in %.2f s", snapshot.name, prefix, seconds)
                 self._publish(events.Saved(prefix, snapshot.step, size, round(seconds, 6)))

@@ -30,6 +30,7 @@ from cluster.spmd.variable import Variable
 
 log = logging.getLogger("podslice")
 # Each host's generator has a state of its own, so one host draws for all.
+_LAYING_OUT = ("Relayout", "DTensorRestoreV2")  # these shard what is whole
 _DRAWN_ONCE = {
     *("Multinomial", "RandomGamma", "RandomPoissonV2", "RandomShuffle", "RandomStandardNormal"),
     *("RandomUniform", "RandomUniformInt", "TruncatedNormal", "ParameterizedTruncatedNormal"),
@@ -235,7 +236,11 @@ class MeshDevice(CustomDevice):
     def _by_rule(self, op: Op, setting: Hashable, operands: list[Shards]) -> Sequence[Shards]:
         site, rule = Site(self, op, operands), RULES.get(op.name)
         are_whole = all(each.is_whole for each in operands)
-        outcome = rule(site) if rule and (self.wanted is not None or not are_whole) else None
+        outcome = (
+            rule(site)
+            if rule and (self.wanted is not None or not are_whole or op.name in _LAYING_OUT)
+            else None
+        )
         if outcome is None and are_whole and op.name not in _DRAWN_ONCE:
             outcome = partial(self._run_whole, site.kernel)
         if not callable(outcome):

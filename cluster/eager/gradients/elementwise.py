@@ -98,7 +98,9 @@ def _of_several(step: Step, g: Tensor, index: int) -> Tensor:
 
 
 @gradient("Add", "AddV2", "AddN", "BroadcastTo")
-@gradient("CheckNumerics", "EnsureShape", "Identity", "Snapshot")
+@gradient(
+    "CheckNumerics", "EnsureShape", "Identity", "Snapshot", "XlaSharding", "Relayout", "CopyToMesh"
+)
 def _add(step: Step, g: Tensor, index: int) -> Tensor:
     return unbroadcast(g, step.shapes[index])
 

@@ -70,7 +70,9 @@ def _meet(op: str, xp: Namespace, x: Array, table: Array, *, resource_manager: A
     return replica.meet(collective_of(op, {}, x.shape, table, replica.count), x)
 
 
-add_kernels({op: partial(_meet, op) for op in ("CrossReplicaSum", "CollectivePermute")}, host_only=True)
+add_kernels(
+    {op: partial(_meet, op) for op in ("CrossReplicaSum", "CollectivePermute")}, host_only=True
+)
 
 
 @kernel("AllToAll", host_only=True)
@@ -105,7 +107,9 @@ def _checked(
 ) -> list[Array]:
     def fits(value: Array, dtype: DType, shape: Shape | None) -> bool:
         sizes = zip(value.shape, shape or (), strict=False)
-        is_shaped = shape is None or (len(shape) == value.ndim and all(b in (a, -1) for a, b in sizes))
+        is_shaped = shape is None or (
+            len(shape) == value.ndim and all(b in (a, -1) for a, b in sizes)
+        )
         return value.dtype == dtype and is_shaped
 
     if not (len(values) == len(dtypes) == len(shapes) and all(map(fits, values, dtypes, shapes))):

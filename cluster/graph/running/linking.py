@@ -27,7 +27,15 @@ from cluster.graph.tpu.placing import Placement
 from cluster.graph.tpu.replicas import ThreadReplica
 
 # How the names begin of the ops whose kernels need the system, a queue or their replica.
-_TPU_OPS = ("AllToAll", "CollectivePermute", "ConfigureDistributedTPU", "CrossReplicaSum", "Infeed", "Outfeed", "XlaReplicaId")
+_TPU_OPS = (
+    "AllToAll",
+    "CollectivePermute",
+    "ConfigureDistributedTPU",
+    "CrossReplicaSum",
+    "Infeed",
+    "Outfeed",
+    "XlaReplicaId",
+)
 
 
 class State:
@@ -138,7 +146,10 @@ class Linker:
             run = self._runner(call, self._state.tpu.for_node(step.node, self._replica))
         elif "seed2" in call.attrs:
             if self._replica is not None and (index := self._replica.index):
-                name, is_seeded = f"{name} in replica {index}", call.attrs["seed"] or call.attrs["seed2"]
+                name, is_seeded = (
+                    f"{name} in replica {index}",
+                    call.attrs["seed"] or call.attrs["seed2"],
+                )
                 seed = call.attrs["seed2"] ^ (index << 32) if is_seeded else 0
                 call = Call(call.name, {**call.attrs, "seed2": seed})
             run = self._runner(call, self._state.streams.setdefault(name, ResourceManager()))

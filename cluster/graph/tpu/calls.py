@@ -10,7 +10,12 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from cluster.checkpoint.pieces.checksum import fingerprint
-from cluster.core.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError, UnimplementedError
+from cluster.core.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NotFoundError,
+    UnimplementedError,
+)
 from cluster.eager.kernels.variables import Variable
 from cluster.eager.resources import Handle, ResourceManager
 from cluster.eager.tpu import TpuAccess, TpuSystem
@@ -161,7 +166,9 @@ class ReplicatedCall:
             given[at] = copies[id(variable)]
         results = run(given)
         now = {at: resources.lookup("", copies[id(v)].name).value for at, v in variables.items()}
-        return Outcome(results, {at: new for at, new in now.items() if new is not variables[at].value})
+        return Outcome(
+            results, {at: new for at, new in now.items() if new is not variables[at].value}
+        )
 
     def _everyones(self, own: Mapping[int, Outcome], arguments: list[list[Any]]) -> list[Outcome]:
         """A variable that several replicas have takes the first one's value."""
@@ -170,10 +177,14 @@ class ReplicatedCall:
             for value in given:
                 owners.setdefault(id(value), replica)
         told = {
-            r: Outcome(results, {at: v for at, v in new.items() if owners[id(arguments[r][at])] == r})
+            r: Outcome(
+                results, {at: v for at, v in new.items() if owners[id(arguments[r][at])] == r}
+            )
             for r, (results, new) in own.items()
         }
-        heard = {r: each for host in self._system.share(SIGNATURE, told) for r, each in host.items()}
+        heard = {
+            r: each for host in self._system.share(SIGNATURE, told) for r, each in host.items()
+        }
         return [
             Outcome(list(map(_frozen, results)), {at: _frozen(v) for at, v in updates.items()})
             for results, updates in map(heard.__getitem__, range(self._count))

@@ -65,13 +65,17 @@ def _assigned(call: Node, topology: Topology) -> list[int] | None:
         return None
     places = topology.device_coordinates.reshape(-1, 4).tolist()
     numbers = {tuple(each): number for number, each in enumerate(places)}
-    found = {numbers.get(tuple(each), -1): None for each in assignment.reshape(shape)[:, 0].tolist()}
+    found = {
+        numbers.get(tuple(each), -1): None for each in assignment.reshape(shape)[:, 0].tolist()
+    }
     return list(found) if len(found) == shape[0] and -1 not in found else None
 
 
 def _devices_per_task(module: Module) -> int | None:
     """As the queues' ops imply it, if they are on several tasks."""
-    ends = [n for body in module.bodies() for n in body.nodes.values() if n.op.startswith(HOST_ENDS)]
+    ends = [
+        n for body in module.bodies() for n in body.nodes.values() if n.op.startswith(HOST_ENDS)
+    ]
     if not any(address_of(node).task for node in ends):
         return None
     return 1 + max(max(node.get("device_ordinal") or 0, address_of(node).ordinal) for node in ends)

@@ -3,6 +3,7 @@
 from cluster.spmd.rules import (  # noqa: F401
     contractions,
     creation,
+    dtensor,
     elementwise,
     indexing,
     reductions,

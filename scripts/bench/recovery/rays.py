@@ -15,7 +15,7 @@ _STORE_BYTES = 1 << 30
 
 
 def add_slot(local: LocalRay) -> str:
-    return local.add_node(num_cpus=0, resources={"slot": 1}, object_store_memory=_STORE_BYTES)
+    return local.add_node(num_cpus=1, resources={"slot": 1}, object_store_memory=_STORE_BYTES)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """What a snapshot at every step costs, and how that and a recovery grow with the job."""
 
+import itertools
 import os
 import signal
 import time
@@ -17,7 +18,7 @@ from bench.results import duration
 from cluster import start
 from cluster.job.local_ray import stored_bytes
 
-BLOCKS, BLOCK_STEPS = 8, 3
+BLOCKS, BLOCK_STEPS, _WARM_UP = 8, 3, 40
 SIZES = ((2, 64), (2, 640), (16, 512))  # hosts, and MiB in all
 _WARM_SECONDS = 1.5  # for each host's standby
 
@@ -36,13 +37,17 @@ def _busy_steps(worker: Any) -> tuple[list[float], int]:
             matrix @ matrix
         return time.perf_counter() - began
 
-    rounds, seconds, skipped = worker.broadcast(int(2000 / work(2000))), [], 0
+    for step in range(_WARM_UP):  # until the object store's pages have all been touched once
+        worker.checkpoints.snapshot(step, state)
+        worker._current.get().snapshotter.wait()
+    rounds, seconds, skipped = worker.broadcast(int(4000 / work(4000))), [], 0
+    steps = itertools.count(_WARM_UP)
     for block in range(-2, 2 * BLOCKS):
         began = time.perf_counter()
-        for step in range(BLOCK_STEPS):
+        for _ in range(BLOCK_STEPS):
             state = {"w": update(state["w"]).block_until_ready()}
             if block % 2:
-                skipped += not worker.checkpoints.snapshot((block + 2) * BLOCK_STEPS + step, state)
+                skipped += not worker.checkpoints.snapshot(next(steps), state)
             work(rounds)
         worker.barrier()
         seconds.append((time.perf_counter() - began) / BLOCK_STEPS)
@@ -72,13 +77,13 @@ def _state(worker: Any, mebibytes: int) -> dict[str, Any]:
 
 def _snapshots(worker: Any, mebibytes: int) -> float:
     state, seconds = _state(worker, mebibytes), []
-    for step in range(1, 10):
+    for step in range(1, _WARM_UP // 2 + 1):
         worker.barrier()
         began = time.perf_counter()
         worker.checkpoints.snapshot(step, state)
         worker._current.get().snapshotter.wait()
         seconds.append(time.perf_counter() - began)
-    return median(seconds[2:])
+    return median(seconds[-7:])
 
 
 def _recover(worker: Any, mebibytes: int, flag: Path) -> float:
@@ -88,7 +93,7 @@ def _recover(worker: Any, mebibytes: int, flag: Path) -> float:
             flag.write_text(str(time.time()))
             os.kill(os.getpid(), signal.SIGKILL)
         worker.barrier()
-    assert worker.checkpoints.restore(_state(worker, mebibytes))[0] == 9
+    assert worker.checkpoints.restore(_state(worker, mebibytes))[0] == _WARM_UP // 2
     worker.barrier()
     return time.time() - float(flag.read_text())
 
