@@ -207,7 +207,7 @@ class Controller(RayGang):
                     fault = Fault(Cause.NODE_LOST_AT_START if is_free else Cause.DEATH, loss)
                     return self._after(None, fault, deadline if is_free else None)
                 self._attempt, self._system, self.config = attempt, attempt.system, attempt.config
-                self._shipper.nodes = set(attempt.nodes)
+                self._shipper.move_to(attempt.nodes)
             return Running(self._attempt)
 
     def _new_attempt(self, deadline: float) -> Attempt:

@@ -41,6 +41,12 @@ class Shipper:
         self.code()
         return vars(self)
 
+    def move_to(self, nodes: Sequence[str]) -> None:
+        """As new objects, since Ray would look for the old on a dead node too, for 10 s a time."""
+        if self.nodes.difference(nodes):
+            self._archives = {name: ray.put(ray.get(old)) for name, old in self._archives.items()}
+        self.nodes = set(nodes)
+
     def code(self) -> Code:
         if self._code is not None and os.getpid() != self._made_here:
             return self._code  # a task's own modules came from the driver's
