@@ -16,12 +16,16 @@ class TpuSystem:
 
     host, hosts = 0, 1
     topology: Topology | None = None  # None if there is room for any number of replicas
-    jax_devices: Sequence[Any] = ()  # by host and ordinal, if XLA runs the replicas
+    has_xla = False  # whether `compile` works
     timeout = 600.0  # for a queue's reader
 
     def configure(self) -> bytes:
         """The serialized TopologyProto, from whoever initializes the system once."""
         return _virtual_topology()
+
+    def compile(self, planner: Any, plan: Any, own_inputs: int, devices: Sequence[int]) -> Any:
+        """A cluster's function as one XLA program, with a replica on each of those devices."""
+        raise NotImplementedError
 
     def share(self, signature: str, value: Any) -> list[Any]:
         """Every host's value."""

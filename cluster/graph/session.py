@@ -63,12 +63,12 @@ class Session:
         if context is not None and not isinstance(context, Context):
             raise InvalidArgumentError(f"{reprlib.repr(context)} is not a Context")
         system = context.resources.tpu.system if context else TpuSystem()
-        module = _module_of(graph, for_xla=bool(system.jax_devices))
+        module = _module_of(graph, for_xla=system.has_xla)
         self._signatures = graph.signatures
         self._context, self._owns_context = context or Context(), context is None
         self._device = device
         self._planner = Planner(module)
-        self._state = State(module, system, partial(_compile_cluster, self._planner, system))
+        self._state = State(module, system)
         self._lock = threading.RLock()
         self._prepared: dict[tuple[tuple[str, ...], tuple[str, ...]], _Prepared] = {}
         self._linkers: dict[bool, Linker] = {}  # by whether they record for a gradient
@@ -234,15 +234,6 @@ def _module_of(graph: Graph, for_xla: bool) -> Module:
     _name_resources(module)
     outline_clusters(module)
     return module
-
-
-def _compile_cluster(
-    planner: Planner, system: TpuSystem, plan: Plan, placement: Placement
-) -> Compiled:
-    from cluster.graph.tracing.clusters import CompiledCluster
-
-    devices = [system.jax_devices[each] for each in placement.devices]
-    return CompiledCluster(plan, planner, devices)
 
 
 def _name_resources(module: Module) -> None:

@@ -24,12 +24,17 @@ class JobTpuSystem(TpuSystem):
         peers: Transport,
     ) -> None:
         self.host, self.hosts, self.topology = host, topology.num_tasks, topology
-        self.jax_devices, self.timeout = jax_devices, timeout
+        self._jax_devices, self.has_xla, self.timeout = jax_devices, bool(jax_devices), timeout
         self._current, self._peers = current, peers
         self._collectives = HostCollectives(host, self.hosts, current, current)
 
     def configure(self) -> bytes:
         return self._peers.initialize()
+
+    def compile(self, planner: Any, plan: Any, own_inputs: int, devices: Sequence[int]) -> Any:
+        from cluster.graph.tracing.clusters import CompiledCluster
+
+        return CompiledCluster(planner, plan, own_inputs, [self._jax_devices[d] for d in devices])
 
     def share(self, signature: str, value: Any) -> list[Any]:
         return self._channel.broadcast(signature, self._channel.gather(signature, value))

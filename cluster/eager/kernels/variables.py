@@ -149,17 +149,21 @@ def destroy_resource(
 
 
 def update(
-    variables: Sequence[Variable], rule: Callable[..., updates.Values], inputs: Sequence[Array]
+    variables: Sequence[Variable],
+    rule: Callable[..., updates.Values],
+    inputs: Sequence[Array],
+    xp: Namespace = np,
 ) -> None:
     """Apply one of `updates` as a single step: to all of the variables, or on an error to none."""
     with ExitStack() as held:
         # Taking the locks in one order rules out deadlock.
         for _, lock in sorted({id(each): each.lock for each in variables}.items()):
             held.enter_context(lock)
-        results = rule(np, *(each.value for each in variables), *inputs)
-        values = [np.asarray(each, variables[0].value.dtype) for each in results]
+        results = rule(xp, *(each.value for each in variables), *inputs)
+        values = [xp.asarray(each, variables[0].value.dtype) for each in results]
         for variable, value in zip(variables, values, strict=True):
-            value.setflags(write=False)
+            if xp is np:
+                value.setflags(write=False)
             variable.value = value
 
 
@@ -169,7 +173,7 @@ def _updating(rule: Callable[..., updates.Values]) -> Kernel:
     def apply(xp: Namespace, *inputs: Any, resource_manager: ResourceManager) -> None:
         handles = [each for each in inputs if isinstance(each, Handle)]
         variables = [_find(resource_manager, each, inputs[-1].dtype) for each in handles]
-        update(variables, rule, inputs[len(handles) :])
+        update(variables, rule, inputs[len(handles) :], xp)
 
     return apply
 

@@ -41,13 +41,7 @@ _TPU_OPS = (
 class State:
     """What a session keeps between runs."""
 
-    def __init__(
-        self,
-        module: Module,
-        system: TpuSystem,
-        compile_cluster: Callable[[Plan, Placement], Compiled],
-    ) -> None:
-        self.compile_cluster = compile_cluster
+    def __init__(self, module: Module, system: TpuSystem) -> None:
         self.resources = ResourceManager()
         self.streams: dict[str, ResourceManager] = {}  # each random node counts its own draws
         self.tpu = SessionTpu(module, system, self.resources)
@@ -164,7 +158,7 @@ class Linker:
             return lambda inputs: list(map(on_host, execute(program, inputs)))
 
         tpu = self._state.tpu
-        call = ReplicatedCall(tpu, node, link, partial(self._state.compile_cluster, plan))
+        call = ReplicatedCall(tpu, node, link, partial(tpu.system.compile, self._planner, plan))
 
         def run(inputs: list[Any]) -> control.Calling:
             if any(map(is_followed, inputs)):

@@ -77,7 +77,7 @@ class ReplicatedCall:
         tpu: SessionTpu,
         node: Node,
         link: Callable[[ThreadReplica], Callable[[list[Any]], list[Any]]],
-        compile_: Callable[[Placement], Compiled],
+        compile_: Callable[[int, Sequence[int]], Compiled],
     ) -> None:
         self._tpu, self._system, self._node = tpu, tpu.system, node
         self._placement = found = place(tpu.module, node, tpu.system.topology)
@@ -89,7 +89,7 @@ class ReplicatedCall:
             if host == tpu.system.host
         ]
         self._programs = {replica.index: link(replica) for replica in self._replicas}
-        self._compiled = compile_(found) if tpu.system.jax_devices else None
+        self._compiled = compile_(self._own_inputs, found.devices) if tpu.system.has_xla else None
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
         each, count = self._own_inputs, self._count
