@@ -2,10 +2,12 @@
 
 import math
 import socket
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
 
 from cluster.backends.jax_cache import private_cache
 from cluster.backends.virtual import Place
@@ -63,6 +65,8 @@ def start_distributed(
         from cluster.core.jax_internals import use_compilation_cache
 
         use_compilation_cache(cache)
+    if rank != 0:
+        _wait_for_listener(coordinator, timeout)
     jax.distributed.initialize(
         coordinator,
         wanted.hosts,
@@ -75,6 +79,16 @@ def start_distributed(
     )
     devices = checked(_find_devices(jax, wanted), wanted)
     return jax.process_index(), devices
+
+
+def _wait_for_listener(endpoint: str, timeout: float) -> None:
+    """JAX's client waits a whole second after a connection that came too early."""
+    place, deadline = urlsplit(f"//{endpoint}"), time.monotonic() + timeout
+    while time.monotonic() < deadline:
+        with suppress(OSError):
+            socket.create_connection((place.hostname, place.port or 0), 1).close()
+            return
+        time.sleep(0.01)
 
 
 def start_alone(wanted: Hardware) -> list[Any]:
