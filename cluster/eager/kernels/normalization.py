@@ -145,18 +145,36 @@ def batch_norm_grad(
     return in_format(xp, x_grad, data_format), scale_grad, offset_grad, nothing, nothing
 
 
+def _neighbour_sums(xp: Namespace, x: Array, depth_radius: int) -> Any:
+    """For each channel, the sum of those within the radius."""
+    if depth_radius < 0:
+        raise InvalidArgumentError(f"'depth_radius' cannot be negative: it is {depth_radius}")
+    channels = x.shape[-1]
+    radius = min(depth_radius, channels)
+    padded = xp.pad(x, [(0, 0)] * 3 + [(radius, radius)])
+    return sum(padded[..., start : start + channels] for start in range(2 * radius + 1))
+
+
 @kernel("LRN")
 def local_response_norm(
     xp: Namespace, x: Array, *, depth_radius: int, bias: float, alpha: float, beta: float
 ) -> Any:
     require_rank(4, input=x)
-    if depth_radius < 0:
-        raise InvalidArgumentError(f"'depth_radius' cannot be negative: it is {depth_radius}")
-    data, channels = widen(x), x.shape[-1]
-    radius = min(depth_radius, channels)
-    squares = xp.pad(data * data, [(0, 0)] * 3 + [(radius, radius)])
-    total = sum(squares[..., start : start + channels] for start in range(2 * radius + 1))
-    return narrow(data * (bias + alpha * total) ** np.float32(-beta), x.dtype)
+    data = widen(x)
+    norm = bias + alpha * _neighbour_sums(xp, data * data, depth_radius)
+    return narrow(data * norm ** np.float32(-beta), x.dtype)
+
+
+@kernel("LRNGrad")
+def local_response_norm_grad(
+    xp: Namespace, *inputs: Array, depth_radius: int, bias: float, alpha: float, beta: float
+) -> Any:
+    grad, x, y = map(widen, inputs)
+    require_rank(4, input_image=x)
+    require_shape(x.shape, input_grads=grad, output_image=y)
+    norm = bias + alpha * _neighbour_sums(xp, x * x, depth_radius)
+    through_norm = 2 * alpha * beta * x * _neighbour_sums(xp, grad * y / norm, depth_radius)
+    return narrow(grad * norm ** np.float32(-beta) - through_norm, inputs[0].dtype)
 
 
 @kernel("BatchNormWithGlobalNormalization")

@@ -1,4 +1,4 @@
-"""Ops that pick the best-scoring items: top k and non-max suppression. Ties go to the first."""
+"""Ops that pick the k best-scoring items. Ties go to the first."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from cluster.core.dtypes import Array
 from cluster.core.errors import InvalidArgumentError
-from cluster.eager.kernels.nn_inputs import narrow, require_rank, require_shape
+from cluster.eager.kernels.nn_inputs import require_rank, require_shape
 from cluster.eager.kernels.numerics import widen
 from cluster.eager.table import Namespace, kernel
 
@@ -57,69 +57,6 @@ def in_top_k(xp: Namespace, predictions: Array, targets: Array, k: Array) -> Any
     return known & xp.isfinite(predictions).all(axis=1) & ((predictions > scores).sum(axis=1) < k)
 
 
-def _overlaps(box: Array, others: Array) -> Any:
-    """Intersection over union, of boxes given as (low y, low x, high y, high x, area)."""
-    sides = np.minimum(box[2:4], others[:, 2:4]) - np.maximum(box[:2], others[:, :2])
-    shared = np.maximum(sides, 0).prod(axis=1)
-    is_flat = (box[4] <= 0) | (others[:, 4] <= 0)
-    return np.where(is_flat, 0, shared / (box[4] + others[:, 4] - shared))
-
-
-def _suppress(
-    boxes: Array, scores: Array, limit: Array, iou: Array, floor: Array, sigma: Array
-) -> tuple[Array, Array]:
-    """The chosen boxes' indices and scores. With a positive `sigma`, overlap lowers a score."""
-    require_rank(1, scores=scores)
-    require_shape((len(scores), 4), boxes=boxes)
-    require_rank(
-        0, max_output_size=limit, iou_threshold=iou, score_threshold=floor, soft_nms_sigma=sigma
-    )
-    if not 0 <= iou <= 1:
-        raise InvalidArgumentError(f"'iou_threshold' must be from 0 to 1, not {iou}")
-    if limit < 0 or not sigma >= 0:
-        raise InvalidArgumentError("'max_output_size' and 'soft_nms_sigma' cannot be negative")
-    corners, iou, floor = widen(boxes), narrow(iou, scores.dtype), narrow(floor, scores.dtype)
-    low = np.minimum(corners[:, :2], corners[:, 2:])
-    high = np.maximum(corners[:, :2], corners[:, 2:])
-    table = np.column_stack([low, high, (high - low).prod(axis=1)])
-    waiting, scores = np.flatnonzero(scores > floor), scores.copy()
-    chosen: list[int] = []
-    while waiting.size and len(chosen) < limit:
-        best = int(scores[waiting].argmax())
-        chosen.append(waiting[best])
-        waiting = np.delete(waiting, best)
-        overlap = narrow(_overlaps(table[chosen[-1]], table[waiting]), scores.dtype)
-        if sigma > 0:
-            scores[waiting] *= np.exp(-0.5 / sigma * overlap * overlap)
-            waiting = waiting[scores[waiting] > floor]
-        else:
-            waiting = waiting[~(overlap > iou)]
-    indices = np.array(chosen, np.int32)
-    return indices, scores[indices]
-
-
-@kernel("NonMaxSuppressionV2", host_only=True)
-def suppress_v2(xp: Namespace, boxes: Array, scores: Array, limit: Array, iou: Array) -> Array:
-    return suppress_v3(xp, boxes, scores, limit, iou, np.asarray(np.finfo(scores.dtype).min))
-
-
-@kernel("NonMaxSuppressionV3", host_only=True)
-def suppress_v3(xp: Namespace, *inputs: Array) -> Array:
-    return suppress_v4(xp, *inputs, pad_to_max_output_size=False)[0]
-
-
-@kernel("NonMaxSuppressionV4", host_only=True)
-def suppress_v4(xp: Namespace, *inputs: Array, pad_to_max_output_size: bool) -> tuple[Array, Any]:
-    indices, _, count = suppress_v5(
-        xp, *inputs, np.zeros(()), pad_to_max_output_size=pad_to_max_output_size
-    )
-    return indices, count
-
-
-@kernel("NonMaxSuppressionV5", host_only=True)
-def suppress_v5(
-    xp: Namespace, *inputs: Array, pad_to_max_output_size: bool
-) -> tuple[Array, Array, Any]:
-    indices, scores = _suppress(*inputs)
-    missing = int(inputs[2]) - len(indices) if pad_to_max_output_size else 0
-    return np.pad(indices, (0, missing)), np.pad(scores, (0, missing)), np.int32(len(indices))
+@kernel("InTopK")
+def in_top_k_v1(xp: Namespace, predictions: Array, targets: Array, *, k: int) -> Any:
+    return in_top_k(xp, predictions, targets, np.asarray(k))
