@@ -130,6 +130,8 @@ def _given_range(x: Array, low: Array, high: Array, axis: int) -> tuple[Array, A
 def _integer_range(num_bits: int, signed: bool, narrow_range: bool) -> tuple[int, int]:
     if not 0 < num_bits < 63 - signed:
         raise InvalidArgumentError(f"num_bits must be from 1 to {62 - signed}, not {num_bits}")
+    if num_bits == 1 and signed and narrow_range:
+        raise InvalidArgumentError("one signed bit with 'narrow_range' holds only 0: use more bits")
     count = 1 << (num_bits - signed)
     return (narrow_range - count if signed else 0), count - 1
 

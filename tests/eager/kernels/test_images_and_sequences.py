@@ -440,6 +440,7 @@ def test_bad_calls_are_refused_as_tensorflow_does(name, inputs, attrs, message):
     [
         ("CTCBeamSearchDecoder", [LOGITS * np.nan, ints([2])], BEAM, "NaN"),
         ("Dilation2D", [IMAGE, IMAGE[0, :0]], DILATE, "1 by 1"),
+        ("QuantizeAndDequantizeV3", [IMAGE, ONE, ONE, ints(1)], {"narrow_range": True}, "only 0"),
         ("CTCLossV2", [LOGITS, *sparse_labels([[0]]), ints([2])], {}, "the blank"),
         ("MaxPoolGradWithArgmax", [IMAGE, IMAGE, np.full(IMAGE.shape, 12)], POOL, "holds 12"),
         ("ImageProjectiveTransformV2", WARPED, {"interpolation": "CUBIC"}, "BILINEAR"),
