@@ -85,11 +85,20 @@ def power(xp: Namespace, x: Array, y: Array) -> Any:
     return xp.power(x, y)
 
 
+def _places(xp: Namespace, y: Array) -> Any:
+    """TensorFlow clamps a shift to the width of the dtype."""
+    return xp.clip(y, 0, 8 * y.dtype.itemsize - 1)
+
+
 add_kernels(
     {
         "BitwiseAnd": lambda xp, x, y: xp.bitwise_and(x, y),
         "BitwiseOr": lambda xp, x, y: xp.bitwise_or(x, y),
         "BitwiseXor": lambda xp, x, y: xp.bitwise_xor(x, y),
+        "LeftShift": lambda xp, x, y: xp.left_shift(x, _places(xp, y)),
+        "RightShift": lambda xp, x, y: xp.right_shift(x, _places(xp, y)),
+        "NextAfter": lambda xp, x, y: xp.nextafter(x, y),
+        "Xlog1py": in_float32(lambda xp, x, y: zero_where_zero(xp, x, x * xp.log1p(y))),
         "Xdivy": in_float32(lambda xp, x, y: zero_where_zero(xp, x, x / y)),
         "Xlogy": in_float32(lambda xp, x, y: zero_where_zero(xp, x, x * xp.log(y))),
     }
@@ -100,6 +109,12 @@ add_kernels(
 def squared_difference(xp: Namespace, x: Array, y: Array) -> Any:
     difference = xp.subtract(x, y)
     return xp.multiply(difference, xp.conj(difference) if x.dtype.kind == "c" else difference)
+
+
+@kernel("ApproximateEqual")
+def approximate_equal(xp: Namespace, x: Array, y: Array, *, tolerance: float) -> Any:
+    require_same_shape(x, y)
+    return xp.abs(x - y) <= np.array(tolerance).astype(x.real.dtype)
 
 
 @kernel("AddN")

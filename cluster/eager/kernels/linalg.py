@@ -13,7 +13,8 @@ import numpy as np
 from cluster.core.dtypes import Array, Shape
 from cluster.core.errors import InvalidArgumentError
 from cluster.eager.kernels._indexing import assign, read_int, require_rank, zeros
-from cluster.eager.kernels.numerics import widen
+from cluster.eager.kernels._matrices import adjoint_of
+from cluster.eager.kernels.numerics import require_same_shape, widen
 from cluster.eager.kernels.shapes import broadcast_shapes
 from cluster.eager.table import Namespace, kernel
 
@@ -46,8 +47,21 @@ def matmul(xp: Namespace, a: Array, b: Array, *, transpose_a: bool, transpose_b:
     return _product(xp, a.T if transpose_a else a, b.T if transpose_b else b)
 
 
-def _adjoint(value: Array) -> Array:
-    return (value.conj() if value.dtype.kind == "c" else value).swapaxes(-1, -2)
+@kernel("SparseMatMul")
+def sparse_matmul(
+    xp: Namespace, a: Array, b: Array, *, transpose_a: bool, transpose_b: bool
+) -> Any:
+    """Both inputs are dense. That they hold many zeros is only a hint."""
+    return matmul(xp, widen(a), widen(b), transpose_a=transpose_a, transpose_b=transpose_b)
+
+
+@kernel("Cross")
+def cross(xp: Namespace, a: Array, b: Array) -> Any:
+    require_same_shape(a, b)
+    if a.shape[-1:] != (3,):
+        raise InvalidArgumentError("the innermost size must be 3")
+    after, before = np.array([1, 2, 0]), np.array([2, 0, 1])
+    return a[..., after] * b[..., before] - a[..., before] * b[..., after]
 
 
 @kernel("BatchMatMulV2")
@@ -56,7 +70,7 @@ def batch_matmul(xp: Namespace, x: Array, y: Array, *, adj_x: bool, adj_y: bool)
     require_rank(y, "y", 2)
     if y.ndim > 2 and x.shape[:-2] != y.shape[:-2]:
         broadcast_shapes(x.shape[:-2], y.shape[:-2])
-    return _product(xp, _adjoint(x) if adj_x else x, _adjoint(y) if adj_y else y)
+    return _product(xp, adjoint_of(x) if adj_x else x, adjoint_of(y) if adj_y else y)
 
 
 @kernel("BatchMatMul")
@@ -74,7 +88,7 @@ def batch_matmul_as(
     return batch_matmul(xp, x, y, adj_x=adj_x, adj_y=adj_y)
 
 
-@kernel("MatrixBandPart")
+@kernel("MatrixBandPart", "BatchMatrixBandPart")
 def matrix_band_part(xp: Namespace, value: Array, num_lower: Array, num_upper: Array) -> Any:
     require_rank(value, "input", 2)
     rows, columns = value.shape[-2:]

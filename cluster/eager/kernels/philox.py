@@ -35,12 +35,23 @@ class Stream:
         words = cls(_SCRAMBLING_KEY, second, first).words(np.zeros(1, np.uint64))[0].tolist()
         return cls(words[0] | words[1] << 32, words[2] | words[3] << 32)
 
+    def skip(self, count: int) -> "Stream":
+        """The stream that starts `count` counters later."""
+        carry, low = divmod((self.low & _LONG) + count, 1 << 64)
+        return Stream(self.key, (self.high + carry) & _LONG, low)
+
+    def first_words(self, count: int) -> Array:
+        return self.words(np.arange(-(-count // 4), dtype=np.uint64)).reshape(-1)[:count]
+
     def words(self, offsets: Array) -> Array:
         """Four uint32 for each of these uint64 offsets from the first counter."""
         low = offsets + np.uint64(self.low & _LONG)
         even, odd = np.empty((2, 2, len(low)), np.uint64)  # words 0 and 2; words 1 and 3
-        even[0], even[1] = low & _WORD, self.high & _WORD
-        odd[0], odd[1] = low >> 32, self.high >> 32 & _WORD
+        high: Any = np.uint64(self.high & _LONG)
+        if self.low >> 63:  # no offset is large enough to carry from a lower start
+            high = high + (low < offsets)
+        even[0], even[1] = low & _WORD, high & _WORD
+        odd[0], odd[1] = low >> 32, high >> 32
         key = np.array([self.key & _WORD, self.key >> 32 & _WORD], np.uint64)
         for round_key in (key + _KEY_STEPS)[:, :, None]:
             product = (even * _MULTIPLIERS)[::-1]
@@ -71,12 +82,15 @@ def uniform(stream: Stream, groups: Array, dtype: np.dtype[Any]) -> Array:
     return (mantissas.astype(np.float32) * 2.0**-bits).astype(dtype, copy=False)
 
 
+def uniform_full_int(stream: Stream, groups: Array, dtype: np.dtype[Any]) -> Array:
+    words = stream.words(groups)
+    return (_join(words[:, 1::2], words[:, ::2]) if dtype.itemsize == 8 else words).view(dtype)
+
+
 def uniform_int(
     stream: Stream, groups: Array, dtype: np.dtype[Any], low: Array, high: Array
 ) -> Array:
-    words = stream.words(groups)
-    if dtype.itemsize == 8:
-        words = _join(words[:, 1::2], words[:, ::2])
+    words = uniform_full_int(stream, groups, np.dtype(f"u{dtype.itemsize}"))
     return np.asarray((words % (int(high) - int(low))).view(dtype) + dtype.type(low))
 
 

@@ -1,25 +1,25 @@
-"""Random ops. A sample depends only on the stream and its place in the tensor."""
+"""Uniform and normal samples. Each depends only on the stream and its place in the tensor."""
 
 import math
-import secrets
-import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from cluster.core import boxes
 from cluster.core.boxes import Box
-from cluster.core.dtypes import Array, Shape
+from cluster.core.dtypes import Array, DType, Shape, name_of
 from cluster.core.errors import InvalidArgumentError
-from cluster.eager.kernels import philox
+from cluster.eager.kernels import philox, streams
 from cluster.eager.kernels.numerics import require_scalars
 from cluster.eager.kernels.philox import Stream
-from cluster.eager.resources import ResourceManager
+from cluster.eager.resources import Handle, ResourceManager
 from cluster.eager.table import Kernel, Namespace, add_kernels, kernel
 
 _Distribution = Callable[..., Array]
+
+_FLOATS = "bfloat16 float16 float32 float64"
+_INTEGERS = "int32 int64 uint32 uint64"
 
 STATELESS: dict[str, _Distribution] = {
     "StatelessRandomNormal": philox.normal,
@@ -33,7 +33,20 @@ _STATEFUL: dict[str, _Distribution] = {
     "RandomUniformInt": philox.uniform_int,
     "TruncatedNormal": philox.truncated_normal,
 }
-_CONTAINER = "_random"
+_KEYED: dict[str, _Distribution] = {
+    "StatelessRandomNormalV2": philox.normal,
+    "StatelessRandomUniformFullIntV2": philox.uniform_full_int,
+    "StatelessRandomUniformIntV2": philox.uniform_int,
+    "StatelessRandomUniformV2": philox.uniform,
+    "StatelessTruncatedNormalV2": philox.truncated_normal,
+}
+_ON_A_VARIABLE: dict[str, tuple[_Distribution, str]] = {
+    "StatefulStandardNormalV2": (philox.normal, _FLOATS),
+    "StatefulTruncatedNormal": (philox.truncated_normal, _FLOATS),
+    "StatefulUniform": (philox.uniform, _FLOATS),
+    "StatefulUniformFullInt": (philox.uniform_full_int, _INTEGERS),
+    "StatefulUniformInt": (philox.uniform_int, _INTEGERS),
+}
 _CHUNK = 1 << 13  # groups made at once, few enough to stay in the cache
 
 
@@ -46,13 +59,11 @@ def sample_box(
     *other_inputs: Array,
 ) -> Array:
     """One box of a stateless op's output, made in time proportional to the box."""
-    if np.shape(seed) != (2,):
-        raise InvalidArgumentError(f"the seed must have shape (2,), not {np.shape(seed)}")
-    stream = Stream.scrambled(int(seed[0]), int(seed[1]))
-    return _sample(STATELESS[op_name], stream, _shape(shape), np.dtype(dtype), box, other_inputs)
+    stream = streams.from_seed(seed)
+    return _sample(STATELESS[op_name], stream, sample_shape(shape), np.dtype(dtype), box, other_inputs)
 
 
-def _shape(shape: Sequence[int] | Array) -> Shape:
+def sample_shape(shape: Sequence[int] | Array) -> Shape:
     if np.ndim(shape) != 1:
         raise InvalidArgumentError(f"the shape must be a vector, not of rank {np.ndim(shape)}")
     sizes = tuple(int(size) for size in shape)
@@ -104,24 +115,21 @@ def _sample(
     return samples.reshape(boxes.shape_of(box))
 
 
+def sample_whole(
+    distribution: _Distribution, stream: Stream, shape: Shape, dtype: Any, *bounds: Array
+) -> Array:
+    return _sample(distribution, stream, shape, np.dtype(dtype), boxes.whole(shape), bounds)
+
+
+def counters_for(shape: Shape) -> int:
+    return math.prod(shape) * philox.COUNTERS_PER_SAMPLE
+
+
 def _stateless(name: str) -> Kernel:
     def sample(xp: Namespace, shape: Array, seed: Array, *bounds: Array, dtype: Any) -> Array:
-        return sample_box(name, shape, seed, dtype, boxes.whole(_shape(shape)), *bounds)
+        return sample_box(name, shape, seed, dtype, boxes.whole(sample_shape(shape)), *bounds)
 
     return sample
-
-
-@dataclass(slots=True)
-class _Cursor:
-    """How many of a seeded stream's counters are spent."""
-
-    spent: int = 0
-    lock: threading.Lock = field(default_factory=threading.Lock)
-
-    def reserve(self, count: int) -> int:
-        with self.lock:
-            self.spent += count
-            return self.spent - count
 
 
 def _draw(
@@ -132,12 +140,8 @@ def _draw(
     resources: ResourceManager,
     *bounds: Array,
 ) -> Array:
-    if any(seeds):
-        cursor = resources.lookup_or_create(_CONTAINER, f"{name} {dtype} {seeds}", _Cursor)
-        stream = Stream(*seeds, cursor.reserve(math.prod(shape) * philox.COUNTERS_PER_SAMPLE))
-    else:
-        stream = Stream(secrets.randbits(64), secrets.randbits(64))
-    return _sample(_STATEFUL[name], stream, shape, dtype, boxes.whole(shape), bounds)
+    stream = streams.reserve(resources, f"{name} {dtype}", seeds, counters_for(shape))
+    return sample_whole(_STATEFUL[name], stream, shape, dtype, *bounds)
 
 
 def _stateful(name: str) -> Kernel:
@@ -150,7 +154,7 @@ def _stateful(name: str) -> Kernel:
         seed2: int,
         resource_manager: ResourceManager,
     ) -> Array:
-        return _draw(name, _shape(shape), dtype, (seed, seed2), resource_manager)
+        return _draw(name, sample_shape(shape), dtype, (seed, seed2), resource_manager)
 
     return sample
 
@@ -167,9 +171,61 @@ def random_uniform_int(
     resource_manager: ResourceManager,
 ) -> Array:
     seeds = seed, seed2
-    return _draw("RandomUniformInt", _shape(shape), low.dtype, seeds, resource_manager, low, high)
+    return _draw("RandomUniformInt", sample_shape(shape), low.dtype, seeds, resource_manager, low, high)
 
 
+@kernel("StatelessRandomUniformFullInt", host_only=True)
+def stateless_full_int(xp: Namespace, shape: Array, seed: Array, *, dtype: Any) -> Array:
+    return sample_whole(philox.uniform_full_int, streams.from_seed(seed), sample_shape(shape), dtype)
+
+
+def _require_dtype(dtype: DType, allowed: str) -> None:
+    if name_of(dtype) not in allowed.split():
+        raise InvalidArgumentError(f"dtype must be one of {allowed}, not {name_of(dtype)}")
+
+
+@kernel("NonDeterministicInts", host_only=True)
+def nondeterministic_ints(xp: Namespace, shape: Array, *, dtype: DType) -> Array:
+    _require_dtype(dtype, _INTEGERS)
+    return sample_whole(philox.uniform_full_int, streams.unseeded(), sample_shape(shape), dtype)
+
+
+def _keyed(distribution: _Distribution) -> Kernel:
+    def sample(
+        xp: Namespace,
+        shape: Array,
+        key: Array,
+        counter: Array,
+        alg: Array,
+        *bounds: Array,
+        dtype: Any,
+    ) -> Array:
+        stream = streams.from_key(key, counter, alg)
+        return sample_whole(distribution, stream, sample_shape(shape), dtype, *bounds)
+
+    return sample
+
+
+def _on_a_variable(distribution: _Distribution, dtypes: str) -> Kernel:
+    def sample(
+        xp: Namespace,
+        state: Handle,
+        alg: Array,
+        shape: Array,
+        *bounds: Array,
+        dtype: DType,
+        resource_manager: ResourceManager,
+    ) -> Array:
+        _require_dtype(dtype, dtypes)
+        sizes = sample_shape(shape)
+        stream = streams.advance(resource_manager, state, alg, counters_for(sizes))
+        return sample_whole(distribution, stream, sizes, dtype, *bounds)
+
+    return sample
+
+
+add_kernels({name: _keyed(each) for name, each in _KEYED.items()}, host_only=True)
+add_kernels({name: _on_a_variable(*row) for name, row in _ON_A_VARIABLE.items()}, host_only=True)
 add_kernels({name: _stateless(name) for name in STATELESS}, host_only=True)
 add_kernels(
     {name: _stateful(name) for name in _STATEFUL if name != "RandomUniformInt"}, host_only=True

@@ -27,8 +27,11 @@ _IN_OWN_DTYPE = {
 }
 _WIDENED = {
     "Acos": "arccos",
+    "Acosh": "arccosh",
     "Asin": "arcsin",
+    "Asinh": "arcsinh",
     "Atan": "arctan",
+    "Atanh": "arctanh",
     "Cos": "cos",
     "Cosh": "cosh",
     "Exp": "exp",
@@ -52,6 +55,8 @@ add_kernels({op: _named(function) for op, function in _IN_OWN_DTYPE.items()})
 add_kernels({op: in_float32(_named(function)) for op, function in _WIDENED.items()})
 add_kernels(
     {
+        # NumPy would count the bits of a negative number's magnitude.
+        "PopulationCount": lambda xp, x: xp.bitwise_count(x.astype(f"u{x.dtype.itemsize}")),
         "Round": lambda xp, x: x if is_integer(x) else xp.rint(x),
         "Rsqrt": in_float32(lambda xp, x: 1 / xp.sqrt(x)),
     }
@@ -76,7 +81,7 @@ def _gradient(formula: Callable[[Array, Array], Array]) -> Kernel:
     @in_float32
     def gradient(xp: Namespace, y: Array, dy: Array) -> Any:
         require_same_shape(y, dy)
-        return formula(y, dy)
+        return formula(xp.conj(y) if y.dtype.kind == "c" else y, dy)
 
     return gradient
 
@@ -86,13 +91,14 @@ def _gradient_with_pole(formula: Callable[[Array, Array], Array]) -> Kernel:
     plain = _gradient(formula)
 
     def gradient(xp: Namespace, y: Array, dy: Array) -> Any:
-        return zero_where_zero(xp, dy, plain(xp, xp.conj(y) if y.dtype.kind == "c" else y, dy))
+        return zero_where_zero(xp, dy, plain(xp, y, dy))
 
     return gradient
 
 
 add_kernels(
     {
+        "InvGrad": _gradient_with_pole(lambda y, dy: -y * y * dy),
         "ReciprocalGrad": _gradient_with_pole(lambda y, dy: -y * y * dy),
         "RsqrtGrad": _gradient_with_pole(lambda y, dy: -0.5 * (dy * y) * (y * y)),
         "SqrtGrad": _gradient_with_pole(lambda y, dy: 0.5 * dy / y),
