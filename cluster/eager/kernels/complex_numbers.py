@@ -1,5 +1,6 @@
 """Complex numbers: making them, taking them apart, and conjugating them."""
 
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from cluster.core.dtypes import Array, name_of
 from cluster.core.errors import InvalidArgumentError, UnimplementedError
 from cluster.eager.kernels.numerics import finfo
-from cluster.eager.kernels.shapes import transpose
+from cluster.eager.kernels.shapes import broadcast_shapes, transpose
 from cluster.eager.kernels.variants import Variant
 from cluster.eager.table import Kernel, Namespace, add_kernels, kernel
 
@@ -26,7 +27,11 @@ def require_same_precision(given: np.dtype[Any], wanted: np.dtype[Any]) -> None:
 def make_complex(xp: Namespace, real: Array, imag: Array, *, Tout: np.dtype[Any]) -> Any:
     require_same_precision(real.dtype, Tout)
     # real + 1j * imag would turn an infinite imag into a NaN real part.
-    return xp.stack(xp.broadcast_arrays(real, imag), axis=-1).copy().view(Tout)[..., 0]
+    if xp is not np:
+        return import_module("jax.lax").complex(*xp.broadcast_arrays(real, imag))
+    result = np.empty(broadcast_shapes(real.shape, imag.shape), Tout)
+    result.real, result.imag = real, imag
+    return result
 
 
 def _part(function: str) -> Kernel:

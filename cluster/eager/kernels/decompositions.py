@@ -79,7 +79,7 @@ def svd(xp: Namespace, x: Array, *, compute_uv: bool, full_matrices: bool) -> An
     # LAPACK may never return from a matrix that is not finite. Its factors are all NaN.
     finite = xp.isfinite(x).all((-2, -1), keepdims=True)
     found = xp.linalg.svd(xp.where(finite, widen(x), 0), full_matrices, compute_uv)
-    values = xp.where(finite[..., 0], found[0] if compute_uv else found, np.nan)
+    values = xp.where(finite[..., 0], found[1] if compute_uv else found, np.nan)
     if not compute_uv:
         return _as(x.dtype, values, _absent(xp, x.dtype), _absent(xp, x.dtype))
     u, v = (xp.where(finite, each, np.nan) for each in (found[0], adjoint_of(found[2])))
@@ -156,7 +156,8 @@ def determinant(xp: Namespace, x: Array) -> Any:
 @kernel("LogMatrixDeterminant")
 def log_determinant(xp: Namespace, x: Array) -> Any:
     require_square(x)
-    return _as(x.dtype, *xp.linalg.slogdet(widen(x)))
+    sign, log = xp.linalg.slogdet(widen(x))
+    return _as(x.dtype, xp.where(xp.isnan(log), np.nan, sign), log)
 
 
 def _matrix_function(name: str) -> Kernel:

@@ -64,9 +64,9 @@ def _read_k(k: Array) -> tuple[int, int]:
 
 
 def _filled(xp: Namespace, shape: Shape, padding: Array) -> Any:
-    if padding.ndim:
+    if padding.size != 1:
         raise InvalidArgumentError(f"'padding_value' must be a scalar, not of {padding.shape}")
-    return xp.broadcast_to(padding, shape).copy()
+    return xp.broadcast_to(padding.reshape(()), shape).copy()
 
 
 @kernel("MatrixDiagV3")
@@ -159,7 +159,7 @@ def diag(xp: Namespace, diagonal: Array) -> Any:
 @kernel("DiagPart")
 def diag_part(xp: Namespace, x: Array) -> Any:
     shape = x.shape[: x.ndim // 2]
-    if not shape or x.shape != shape * 2:
+    if x.shape != shape * 2:
         raise InvalidArgumentError(f"the two halves of the shape {x.shape} must be the same")
     size = math.prod(shape)
     return x.reshape(size, size).diagonal().copy().reshape(shape)

@@ -14,7 +14,7 @@ from cluster.eager.kernels import _rejection, philox, streams
 from cluster.eager.kernels.numerics import finfo
 from cluster.eager.kernels.philox import Stream
 from cluster.eager.kernels.random import counters_for, sample_shape
-from cluster.eager.resources import Handle, ResourceManager
+from cluster.eager.resources import ResourceManager
 from cluster.eager.table import Namespace, kernel
 
 _MOST_ATTEMPTS = 1000  # for each truncated normal sample
@@ -112,26 +112,6 @@ def stateless_binomial(
 ) -> Array:
     stream = streams.from_seed(seed)
     return _sample(_rejection.binomial, stream, sample_shape(shape), dtype, counts, probs)
-
-
-@kernel("StatefulRandomBinomial", host_only=True)
-def stateful_binomial(
-    xp: Namespace,
-    state: Handle,
-    alg: Array,
-    shape: Array,
-    counts: Array,
-    probs: Array,
-    *,
-    dtype: Any,
-    resource_manager: ResourceManager,
-) -> Array:
-    sizes = sample_shape(shape)
-    batch = _batch_of(sizes, counts, probs)
-    each = math.prod(sizes[: len(sizes) - len(batch)])
-    reserved = counters_for((*batch, 50, each + 3))  # as TensorFlow moves the state
-    stream = streams.advance(resource_manager, state, alg, reserved)
-    return _sample(_rejection.binomial, stream, sizes, dtype, counts, probs)
 
 
 def _propose(stream: Stream, attempts: int, low: Any, high: Any) -> tuple[Array, Array, int]:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from cluster.core.dtypes import Array, Shape
-from cluster.core.errors import InvalidArgumentError
+from cluster.core.errors import FailedPreconditionError, InvalidArgumentError
 from cluster.eager.kernels._indexing import assign, read_int, require_rank, zeros
 from cluster.eager.kernels._matrices import adjoint_of
 from cluster.eager.kernels.numerics import require_same_shape, widen
@@ -58,8 +58,9 @@ def sparse_matmul(
 @kernel("Cross")
 def cross(xp: Namespace, a: Array, b: Array) -> Any:
     require_same_shape(a, b)
-    if a.shape[-1:] != (3,):
-        raise InvalidArgumentError("the innermost size must be 3")
+    require_rank(a, "a", 1)
+    if a.shape[-1] != 3:
+        raise FailedPreconditionError(f"the innermost size must be 3, not {a.shape[-1]}")
     after, before = np.array([1, 2, 0]), np.array([2, 0, 1])
     return a[..., after] * b[..., before] - a[..., before] * b[..., after]
 

@@ -116,10 +116,8 @@ def banded_solve(xp: Namespace, bands: Array, rhs: Array, *, lower: bool, adjoin
     """In a lower triangle, `bands[k, i]` is the element in row i, k places left of the diagonal."""
     require_rank(bands, "matrix", 2)
     count, size = bands.shape[-2:]
-    if not bands.size or not rhs.size or count > size:
-        raise InvalidArgumentError(
-            f"the inputs cannot be empty, and a matrix of {size} rows has at most {size} bands"
-        )
+    if not bands.size or not rhs.size:
+        raise InvalidArgumentError("the inputs cannot be empty")
     order = slice(None, None, 1 if lower else -1)
     x = _broadcast_rhs(np, bands, rhs)[..., order, :].copy()
     bands = (bands.conj() if adjoint else bands)[..., order, order]

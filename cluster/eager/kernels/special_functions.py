@@ -56,10 +56,6 @@ add_kernels(
 )
 
 
-def _is_pole(xp: Namespace, x: Array) -> Any:
-    return (x <= 0) & (x == xp.floor(x))
-
-
 @kernel("Lgamma")
 @in_float32
 def lgamma(xp: Namespace, x: Array) -> Any:
@@ -69,13 +65,13 @@ def lgamma(xp: Namespace, x: Array) -> Any:
 @kernel("Digamma")
 @in_float32
 def digamma(xp: Namespace, x: Array) -> Any:
-    return xp.where(_is_pole(xp, x), np.nan, special(xp).digamma(x))
+    return xp.where(x == 0, -np.inf, special(xp).digamma(x))
 
 
 @kernel("Zeta", host_only=True)
 def zeta(xp: Namespace, x: Array, q: Array) -> Any:
     # At a pole, an odd power goes to infinities of both signs.
-    unsigned = _is_pole(np, q) & (x != 1) & (x % 2 != 0)
+    unsigned = (q <= 0) & (q == np.floor(q)) & (x != 1) & (x % 2 != 0)
     return np.where(unsigned, np.nan, special(np).zeta(x, q))
 
 
@@ -83,7 +79,7 @@ def zeta(xp: Namespace, x: Array, q: Array) -> Any:
 def polygamma(xp: Namespace, a: Array, x: Array) -> Any:
     n, wide = a.astype(np.float64), x.astype(np.float64)
     higher = (-1) ** (n + 1) * special(np).gamma(n + 1) * zeta(np, n + 1, wide)
-    result = np.where(n == 0, digamma(np, wide), higher)
+    result = np.where(n == 0, np.where(x == 0, np.nan, digamma(np, wide)), higher)
     return np.where((n < 0) | (n != np.floor(n)), np.nan, result).astype(x.dtype)
 
 

@@ -81,7 +81,7 @@ def _gradient(formula: Callable[[Array, Array], Array]) -> Kernel:
     @in_float32
     def gradient(xp: Namespace, y: Array, dy: Array) -> Any:
         require_same_shape(y, dy)
-        return formula(xp.conj(y) if y.dtype.kind == "c" else y, dy)
+        return formula(y, dy)
 
     return gradient
 
@@ -91,7 +91,7 @@ def _gradient_with_pole(formula: Callable[[Array, Array], Array]) -> Kernel:
     plain = _gradient(formula)
 
     def gradient(xp: Namespace, y: Array, dy: Array) -> Any:
-        return zero_where_zero(xp, dy, plain(xp, y, dy))
+        return zero_where_zero(xp, dy, plain(xp, xp.conj(y) if y.dtype.kind == "c" else y, dy))
 
     return gradient
 

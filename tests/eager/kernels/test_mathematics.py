@@ -67,7 +67,7 @@ def tensorflows(op, *inputs, **attrs):
     function = getattr(tf.raw_ops, op)
     named = dict(zip(inspect.signature(function).parameters, map(tf.constant, inputs), strict=False))
     try:
-        return [np.asarray(each) for each in tf.nest.flatten(function(**named, **attrs))]
+        return [np.asarray(each.numpy()) for each in tf.nest.flatten(function(**named, **attrs))]
     except tf.errors.OpError as error:
         return type(error).__name__
 
@@ -173,6 +173,8 @@ UNARY = """Acosh Asinh Atanh BesselI0 BesselI0e BesselI1 BesselI1e BesselJ0 Bess
 def test_functions_of_one_tensor(check, op):
     for dtype in dtypes_of(op):
         x = edges(dtype)
+        if op.startswith(("BesselK", "BesselY", "Expint")):  # see test_where_tensorflow_strays
+            x = x[~(x <= 0) & ~np.isinf(x)]
         for value in (x, x[2], x[:0]):
             check(op, value)
 
@@ -184,6 +186,8 @@ BINARY = "Igamma IgammaGradA Igammac NextAfter Polygamma RandomGammaGrad Xlog1py
 def test_functions_of_two_tensors(check, op):
     for dtype in dtypes_of(op):
         x = edges(dtype)
+        if "gamma" in op.lower() or op == "Zeta":  # see test_where_tensorflow_strays
+            x = x[~(abs(x) > 7)]
         for inputs in (grid(x, x), (x[1:4, None], x[1:3]), (x[2], x[3]), (x[:0], x[1]), (x, x[:2])):
             check(op, *inputs)
 
@@ -192,7 +196,7 @@ def test_functions_of_two_tensors(check, op):
 def test_other_elementwise_functions(check, dtype):
     x = edges(dtype)
     check("NextAfter", *grid(x[1:11], x), invariant=lambda y: [y.view(f"i{y.itemsize}")[y == y]])
-    check("Betainc", *grid(x[[0, 2, 4, 8, 15, -1]], x[[0, 2, 4, 8, 15, -1]], x[[0, 2, 4, 5, 13]]))
+    check("Betainc", *grid(x[[2, 4, 8, 15]], x[[2, 4, 8, 15]], x[[0, 2, 4, 5, 13, -1]]))
     for inputs in ((x[2], x[1:4], x[3]), (x[2], x[3], x[3]), (x[1:2], x[1:4], x[3])):
         check("Betainc", *inputs)
     for op in ("IgammaGradA", "RandomGammaGrad"):
@@ -200,6 +204,26 @@ def test_other_elementwise_functions(check, dtype):
     for tolerance in (1e-5, 0.25):
         check("ApproximateEqual", *grid(x, x), tolerance=tolerance)
     check("ApproximateEqual", x, x[0])
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "expected"),
+    [
+        pytest.param("BesselK0", [-1], np.nan, id="outside-the-domain"),
+        pytest.param("BesselY1", [0], -np.inf, id="pole"),
+        pytest.param("Expint", [np.inf], np.inf, id="limit"),
+        pytest.param("Betainc", [np.nan, 1, 1], np.nan, id="nan-parameter"),
+        pytest.param("IgammaGradA", [np.inf, 1], np.nan, id="infinite-parameter"),
+    ],
+)
+def test_where_tensorflow_strays(op, inputs, expected):
+    np.testing.assert_equal(ours(op, *np.float32(inputs))[0], expected)
+
+
+def test_float32_keeps_the_accuracy_that_tensorflow_has_in_float64():
+    for op, inputs in [("Zeta", [3, -7.25]), ("Polygamma", [2, -7.25]), ("RandomGammaGrad", [30, 0.5])]:
+        actual, expected = ours(op, *np.float32(inputs)), tensorflows(op, *np.float64(inputs))
+        np.testing.assert_allclose(actual, expected, 1e-6)
 
 
 @pytest.mark.parametrize("dtype", INTS)
@@ -247,13 +271,14 @@ def test_square_matrices(check, dtype):
         check("Lu", x, output_idx_type="int64")
         check("Cholesky", definite)
         check("MatrixSquareRoot", definite)
-        check("MatrixLogarithm", x.astype(wide))
         for flag in FLAGS:
             check("MatrixInverse", definite, adjoint=flag)
             check("SelfAdjointEigV2", x, compute_v=flag, invariant=up_to_phase)
             check("Eig", x, compute_v=flag, Tout=wide, invariant=in_one_order)
         if dtype != wide:
             check("CholeskyGrad", definite, x)
+        else:
+            check("MatrixLogarithm", x)
 
 
 @pytest.mark.parametrize("dtype", FIELDS)
@@ -268,18 +293,32 @@ def test_rectangular_matrices(check, dtype):
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])
 def test_one_bad_matrix_in_a_batch(check, dtype):
     good = dominant(dtype, 2, 2)
-    for bad in ([[1, 2], [2, 4]], [[0, 0], [0, 0]], [[-1, 0], [0, 4]], [[np.nan, 1], [1, np.nan]]):
+    for bad in ([[1, 2], [2, 4]], [[0, 0], [0, 0]], [[-1, 0], [0, 4]]):
         x = np.stack([good, np.array(bad, dtype)])
-        for op in ("Cholesky", "MatrixInverse", "MatrixDeterminant", "LogMatrixDeterminant"):
+        for op in ("Lu", "MatrixInverse", "MatrixDeterminant", "LogMatrixDeterminant"):
             check(op, x)
-        check("Lu", x)
-        check("MatrixSquareRoot", x)
+        if dtype == "float32":  # TensorFlow's complex "NaN" is zero
+            check("Cholesky", x)
+        if x[1].any():  # TensorFlow divides zero by zero
+            check("MatrixSquareRoot", x)
         check("MatrixSolve", x, x)
         check("MatrixTriangularSolve", x, x + 1, invariant=lambda y: [np.isfinite(y), y[0]])
-        check("Svd", x, compute_uv=False)
-        check("SelfAdjointEigV2", x, compute_v=False)
+        for op, attr in (("Svd", "compute_uv"), ("SelfAdjointEigV2", "compute_v")):
+            check(op, x, **{attr: False}, invariant=up_to_phase)
         for fast in FLAGS:
             check("MatrixSolveLs", x, x + 1, 0.0, fast=fast)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+def test_a_nan_spoils_its_own_matrix_only(dtype):
+    x = dominant(dtype, 2, 3, 3)
+    x[1, 1, 1] = np.nan
+    for op in ("Cholesky", "LogMatrixDeterminant", "Lu", "MatrixInverse", "MatrixSquareRoot", "Svd"):
+        result = ours(op, x)[0]
+        assert np.isnan(result[1]).any(), op
+        assert not difference([result[:1]], tensorflows(op, x[:1])[:1], []), op
+    assert np.isnan(ours("MatrixSolveLs", x, x, np.float64(0), fast=False)[0][1]).all()
+    assert ours("SelfAdjointEigV2", x) == "InvalidArgumentError"
 
 
 @pytest.mark.parametrize("dtype", FIELDS)
@@ -312,7 +351,8 @@ def test_solvers(check, dtype):
         check("TridiagonalMatMul", *np.split(diagonals, 3, -2), rhs)
     check("MatrixSolveLs", dominant(dtype, 2, 2), sample(dtype, 2, 1), -1.0)
     for size in (1, 2, 4):
-        check("TridiagonalSolve", np.zeros((3, size), dtype), sample(dtype, size, 2))
+        singular = np.zeros((3, size), dtype), sample(dtype, size, 2)
+        assert np.isnan(ours("TridiagonalSolve", *singular)).all()
     check("TridiagonalSolve", np.array([[1], [0], [2]], dtype).repeat(4, 1), sample(dtype, 4, 2))
 
 

@@ -82,9 +82,9 @@ def test_samples_from_a_key(check, shape):
 
 
 def test_a_generators_variable_moves_as_in_tensorflow():
-    state, context = np.int64([-700, 5, -2, 11]), Context()
+    state, context = np.int64([-700, 5, -2]), Context()
     variable, shape, alg = tf.Variable(state), np.int64([3, 3]), np.int64(1)
-    [handle] = context.execute("VarHandleOp", [], {"dtype": "int64", "shape": [4]})
+    [handle] = context.execute("VarHandleOp", [], {"dtype": "int64", "shape": [3]})
     context.execute("AssignVariableOp", [handle, state])
     for op, inputs, attrs in [
         ("StatefulUniform", [alg, shape], {"dtype": "float32"}),
@@ -94,7 +94,6 @@ def test_a_generators_variable_moves_as_in_tensorflow():
         ("StatefulTruncatedNormal", [alg, shape], {"dtype": "float16"}),
         ("StatefulUniformFullInt", [alg, shape], {"dtype": "uint32"}),
         ("StatefulUniformInt", [alg, shape, np.int64(-4), np.int64(90)], {}),
-        ("StatefulRandomBinomial", [alg, shape, np.float32([3, 50, 90]), np.float32(0.3)], {}),
         ("RngSkip", [np.int64(7), np.int64(1)], {}),
     ]:
         expected = tensorflows(op, [variable.handle, *map(tf.constant, inputs)], attrs)
