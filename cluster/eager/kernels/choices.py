@@ -75,7 +75,9 @@ def _shuffle(stream: Stream, value: Array) -> Array:
     if not (swaps := _swap_count(value)):
         return value
     places, order = np.arange(swaps), list(range(len(value)))
-    for at, other in enumerate((places + stream.first_words(swaps) % (len(value) - places)).tolist()):
+    for at, other in enumerate(
+        (places + stream.first_words(swaps) % (len(value) - places)).tolist()
+    ):
         order[at], order[other] = order[other], order[at]
     return value[order]
 
@@ -159,7 +161,9 @@ def _candidate_sampler(
         while len(kept) < num_sampled:
             count *= 2
             drawn = draw(stream, count, range_max)
-            kept = np.sort(np.unique(drawn, return_index=True)[1]) if unique else np.arange(len(drawn))
+            kept = (
+                np.sort(np.unique(drawn, return_index=True)[1]) if unique else np.arange(len(drawn))
+            )
         sampled, tries = drawn[kept[:num_sampled]], int(kept[num_sampled - 1]) + 1
 
         def expected_count(classes: Array) -> Any:

@@ -106,11 +106,13 @@ def packed_self_adjoint_eig(xp: Namespace, x: Array) -> Any:
 
 @kernel("Eig", host_only=True)
 def eig(xp: Namespace, x: Array, *, compute_v: bool, Tout: np.dtype[Any]) -> Any:
-    """In order of increasing magnitude."""
+    """As in TensorFlow, only a complex matrix has its eigenvalues sorted, by magnitude."""
     require_square(x)
     require_same_precision(x.dtype, Tout)
     _require_finite(np, x)
     values, vectors = np.linalg.eig(x) if compute_v else (np.linalg.eigvals(x), _absent(np, Tout))
+    if x.dtype.kind != "c":
+        return _as(Tout, values, vectors)
     order = np.argsort(np.abs(values), kind="stable")
     if compute_v:
         vectors = np.take_along_axis(vectors, order[..., None, :], -1)

@@ -88,7 +88,9 @@ def matrix_diag_v3(
     if rows == columns == -1:
         rows = columns = max(least)
     rows, columns = least[0] if rows == -1 else rows, least[1] if columns == -1 else columns
-    if min(rows - least[0], columns - least[1]) or (rank > 1 and packed.shape[-2] != high - low + 1):
+    if min(rows - least[0], columns - least[1]) or (
+        rank > 1 and packed.shape[-2] != high - low + 1
+    ):
         raise InvalidArgumentError(
             f"diagonals {low} to {high} of a {rows} by {columns} matrix do not pack into shape "
             f"{packed.shape[-rank:]}"

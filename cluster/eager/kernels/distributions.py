@@ -31,7 +31,9 @@ def _batch_of(shape: Shape, *parameters: Array) -> Shape:
 def _in_layout(samples: Array, shape: Shape, batch: Shape, dtype: np.dtype[Any]) -> Array:
     """Samples are made parameter by parameter, but the parameters' axes come last."""
     if dtype.kind == "i" and not np.isfinite(samples).all():
-        raise InvalidArgumentError(f"{name_of(dtype)} has no sample for a NaN or infinite parameter")
+        raise InvalidArgumentError(
+            f"{name_of(dtype)} has no sample for a NaN or infinite parameter"
+        )
     return samples.reshape(math.prod(batch), -1).T.astype(dtype, order="C").reshape(shape)
 
 
@@ -143,7 +145,9 @@ def _fill_alike(stream: Stream, rows: Array, mean: Any, stddev: Any, low: Any, h
         low, high, stddev = high, low, -stddev
     attempts = rows.size + 8
     while attempts < 4 * _MOST_ATTEMPTS * (rows.size + 8):
-        z, accepted, step = _propose(stream, attempts, (low - mean) / stddev, (high - mean) / stddev)
+        z, accepted, step = _propose(
+            stream, attempts, (low - mean) / stddev, (high - mean) / stddev
+        )
         places, spent, width = np.flatnonzero(accepted), 0, z.shape[1]
         for row in rows:  # each batch starts on a new attempt
             taken = places[places.searchsorted(spent * width) :][: len(row)]

@@ -11,9 +11,7 @@ from cluster.eager.kernels.complex_numbers import require_same_precision
 from cluster.eager.table import Kernel, Namespace, add_kernels, kernel
 
 
-def _transform(
-    xp: Namespace, function: str, x: Array, lengths: Shape, dtype: np.dtype[Any]
-) -> Any:
+def _transform(xp: Namespace, function: str, x: Array, lengths: Shape, dtype: np.dtype[Any]) -> Any:
     """Crops the innermost axes of `x` to `lengths`. Like TensorFlow's kernels, it never pads."""
     require_rank(x, "input", len(lengths))
     require_same_precision(x.dtype, dtype)

@@ -60,7 +60,9 @@ def sample_box(
 ) -> Array:
     """One box of a stateless op's output, made in time proportional to the box."""
     stream = streams.from_seed(seed)
-    return _sample(STATELESS[op_name], stream, sample_shape(shape), np.dtype(dtype), box, other_inputs)
+    return _sample(
+        STATELESS[op_name], stream, sample_shape(shape), np.dtype(dtype), box, other_inputs
+    )
 
 
 def sample_shape(shape: Sequence[int] | Array) -> Shape:
@@ -171,12 +173,16 @@ def random_uniform_int(
     resource_manager: ResourceManager,
 ) -> Array:
     seeds = seed, seed2
-    return _draw("RandomUniformInt", sample_shape(shape), low.dtype, seeds, resource_manager, low, high)
+    return _draw(
+        "RandomUniformInt", sample_shape(shape), low.dtype, seeds, resource_manager, low, high
+    )
 
 
 @kernel("StatelessRandomUniformFullInt", host_only=True)
 def stateless_full_int(xp: Namespace, shape: Array, seed: Array, *, dtype: Any) -> Array:
-    return sample_whole(philox.uniform_full_int, streams.from_seed(seed), sample_shape(shape), dtype)
+    return sample_whole(
+        philox.uniform_full_int, streams.from_seed(seed), sample_shape(shape), dtype
+    )
 
 
 def _require_dtype(dtype: DType, allowed: str) -> None:

@@ -36,7 +36,7 @@ def sample(dtype, *shape):
 
 
 def dominant(dtype, *shape):
-    """Well conditioned, with eigenvalues right of zero, and positive definite by either triangle."""
+    """Well conditioned, and positive definite by either triangle."""
     x = sample(dtype, *shape)
     return x + (9 * np.eye(*shape[-2:])).astype(dtype) if len(shape) > 1 else x
 
@@ -65,7 +65,9 @@ def ours(op, *inputs, **attrs):
 
 def tensorflows(op, *inputs, **attrs):
     function = getattr(tf.raw_ops, op)
-    named = dict(zip(inspect.signature(function).parameters, map(tf.constant, inputs), strict=False))
+    named = dict(
+        zip(inspect.signature(function).parameters, map(tf.constant, inputs), strict=False)
+    )
     try:
         return [np.asarray(each.numpy()) for each in tf.nest.flatten(function(**named, **attrs))]
     except tf.errors.OpError as error:
@@ -128,7 +130,9 @@ def test_complex_numbers(check, real, complex_):
 
 @pytest.mark.parametrize(("suffix", "rank"), [("", 1), ("2D", 2), ("3D", 3)])
 def test_fourier_transforms(check, suffix, rank):
-    for (real, complex_), shape in itertools.product(PRECISIONS, [(2, 4, 5, 6), (3, 7), (0, 4, 5, 6)]):
+    for (real, complex_), shape in itertools.product(
+        PRECISIONS, [(2, 4, 5, 6), (3, 7), (0, 4, 5, 6)]
+    ):
         x, z = sample(real, *shape), sample(complex_, *shape)
         check(f"FFT{suffix}", z)
         check(f"IFFT{suffix}", z)
@@ -221,7 +225,11 @@ def test_where_tensorflow_strays(op, inputs, expected):
 
 
 def test_float32_keeps_the_accuracy_that_tensorflow_has_in_float64():
-    for op, inputs in [("Zeta", [3, -7.25]), ("Polygamma", [2, -7.25]), ("RandomGammaGrad", [30, 0.5])]:
+    for op, inputs in [
+        ("Zeta", [3, -7.25]),
+        ("Polygamma", [2, -7.25]),
+        ("RandomGammaGrad", [30, 0.5]),
+    ]:
         actual, expected = ours(op, *np.float32(inputs)), tensorflows(op, *np.float64(inputs))
         np.testing.assert_allclose(actual, expected, 1e-6)
 
@@ -229,7 +237,10 @@ def test_float32_keeps_the_accuracy_that_tensorflow_has_in_float64():
 @pytest.mark.parametrize("dtype", INTS)
 def test_bits(check, dtype):
     limits = np.iinfo(dtype)
-    x = np.append(np.int64([0, 1, 7, 8, 31, 64, -1, -9]).astype(dtype), np.array([limits.min, limits.max], dtype))
+    x = np.append(
+        np.int64([0, 1, 7, 8, 31, 64, -1, -9]).astype(dtype),
+        np.array([limits.min, limits.max], dtype),
+    )
     check("PopulationCount", x)
     check("PopulationCount", x[6])
     for op in ("LeftShift", "RightShift"):
@@ -238,7 +249,9 @@ def test_bits(check, dtype):
 
 
 def test_products(check):
-    for dtype, shape in itertools.product(["float32", "int32"], [(3,), (2, 4, 3), (0, 3), (2,), ()]):
+    for dtype, shape in itertools.product(
+        ["float32", "int32"], [(3,), (2, 4, 3), (0, 3), (2,), ()]
+    ):
         x = sample("float32", 2, *shape) * 9
         check("Cross", x[0].astype(dtype), x[1].astype(dtype))
     for dtype, flag in itertools.product(["float32", "bfloat16"], FLAGS):
@@ -249,7 +262,9 @@ def test_products(check):
 def up_to_phase(values, *vectors):
     """Each column's projector, which the choice of its sign or phase does not change."""
     kept = [each[..., : values.shape[-1]] if each.ndim > 1 else each for each in vectors]
-    outer = [np.einsum("...ik,...jk->...ijk", a, b.conj()) for a in kept for b in kept if a.ndim > 1]
+    outer = [
+        np.einsum("...ik,...jk->...ijk", a, b.conj()) for a in kept for b in kept if a.ndim > 1
+    ]
     return values, *outer, *(np.array(each.shape) for each in vectors)
 
 
@@ -279,6 +294,7 @@ def test_square_matrices(check, dtype):
             check("CholeskyGrad", definite, x)
         else:
             check("MatrixLogarithm", x)
+            check("Eig", x, Tout=wide, invariant=up_to_phase)
 
 
 @pytest.mark.parametrize("dtype", FIELDS)
@@ -313,7 +329,14 @@ def test_one_bad_matrix_in_a_batch(check, dtype):
 def test_a_nan_spoils_its_own_matrix_only(dtype):
     x = dominant(dtype, 2, 3, 3)
     x[1, 1, 1] = np.nan
-    for op in ("Cholesky", "LogMatrixDeterminant", "Lu", "MatrixInverse", "MatrixSquareRoot", "Svd"):
+    for op in (
+        "Cholesky",
+        "LogMatrixDeterminant",
+        "Lu",
+        "MatrixInverse",
+        "MatrixSquareRoot",
+        "Svd",
+    ):
         result = ours(op, x)[0]
         assert np.isnan(result[1]).any(), op
         assert not difference([result[:1]], tensorflows(op, x[:1])[:1], []), op
@@ -385,7 +408,9 @@ def test_ops_that_tensorflow_has_retired():
 
 def draw_band(draw, version):
     """Matrices, `k`, the band in packed form, and the attributes."""
-    x = draw.array((*draw.shape(0, 2), draw.randint(1, 4), draw.randint(1, 4)), draw.choice(draw.NUMBERS))
+    x = draw.array(
+        (*draw.shape(0, 2), draw.randint(1, 4), draw.randint(1, 4)), draw.choice(draw.NUMBERS)
+    )
     rows, columns = x.shape[-2:]
     low, high = sorted(draw.randint(1 - rows, columns - 1) for _ in range(2))
     length = min(rows + min(high, 0), columns - max(low, 0))

@@ -175,7 +175,13 @@ def test_many_truncated_normal_samples_follow_the_distribution(low, high):
 @pytest.mark.parametrize("dtype", RTOL)
 def test_multinomial(check, dtype):
     logits = np.array([[0, 1, -1, 0.5], [-np.inf, 900, np.nan, 901], [-np.inf] * 4]).astype(dtype)
-    for value, count in [(logits, 9), (logits[:1], 500), (logits, 0), (logits[:0], 2), (logits, -1)]:
+    for value, count in [
+        (logits, 9),
+        (logits[:1], 500),
+        (logits, 0),
+        (logits[:0], 2),
+        (logits, -1),
+    ]:
         check("Multinomial", value, count, **SEEDS)
         check("StatelessMultinomial", value, count, SEED, output_dtype="int32")
     for value in (logits[0], logits[:, :0]):
@@ -203,7 +209,9 @@ def test_random_crop():
         context = Context()
         for size in np.int64([[3, 4], [3, 9], [7, 2], [7, 9], [1, 1]]):
             expected = session.run("crop:0", {"image:0": image, "size:0": size})
-            assert_same(outcome(context.execute, "RandomCrop", [image, size], {"seed": 5}), [expected])
+            assert_same(
+                outcome(context.execute, "RandomCrop", [image, size], {"seed": 5}), [expected]
+            )
 
 
 def test_candidates(check):
