@@ -12,7 +12,14 @@ import numpy as np
 
 from cluster.core.dtypes import Array, Shape
 from cluster.core.errors import InvalidArgumentError
-from cluster.eager.kernels._indexing import assign, read_int, read_ints, require_rank, zeros
+from cluster.eager.kernels._indexing import (
+    assign,
+    read_int,
+    read_ints,
+    require_rank,
+    require_scalar,
+    zeros,
+)
 from cluster.eager.table import Namespace, kernel
 
 _MAIN = np.zeros((), np.int32)
@@ -64,9 +71,8 @@ def _read_k(k: Array) -> tuple[int, int]:
 
 
 def _filled(xp: Namespace, shape: Shape, padding: Array) -> Any:
-    if padding.size != 1:
-        raise InvalidArgumentError(f"'padding_value' must be a scalar, not of {padding.shape}")
-    return xp.broadcast_to(padding.reshape(()), shape).copy()
+    require_scalar(padding, "padding_value")
+    return xp.broadcast_to(padding, shape).copy()
 
 
 @kernel("MatrixDiagV3")
@@ -122,6 +128,7 @@ def matrix_diag_part_v3(xp: Namespace, x: Array, k: Array, padding: Array, *, al
     require_rank(x, "input", 2)
     band = _Band(*_read_k(k), x.shape[-2], x.shape[-1])
     in_matrix, in_packed = band.places(align)
+    padding = padding.reshape(()) if padding.size == 1 else padding
     result = _filled(xp, (*x.shape[:-2], *band.packed_shape), padding)
     return assign(xp, result, in_packed, x[in_matrix])
 
