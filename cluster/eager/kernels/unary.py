@@ -27,8 +27,11 @@ _IN_OWN_DTYPE = {
 }
 _WIDENED = {
     "Acos": "arccos",
+    "Acosh": "arccosh",
     "Asin": "arcsin",
+    "Asinh": "arcsinh",
     "Atan": "arctan",
+    "Atanh": "arctanh",
     "Cos": "cos",
     "Cosh": "cosh",
     "Exp": "exp",
@@ -52,6 +55,8 @@ add_kernels({op: _named(function) for op, function in _IN_OWN_DTYPE.items()})
 add_kernels({op: in_float32(_named(function)) for op, function in _WIDENED.items()})
 add_kernels(
     {
+        # NumPy would count the bits of a negative number's magnitude.
+        "PopulationCount": lambda xp, x: xp.bitwise_count(x.astype(f"u{x.dtype.itemsize}")),
         "Round": lambda xp, x: x if is_integer(x) else xp.rint(x),
         "Rsqrt": in_float32(lambda xp, x: 1 / xp.sqrt(x)),
     }
@@ -93,6 +98,7 @@ def _gradient_with_pole(formula: Callable[[Array, Array], Array]) -> Kernel:
 
 add_kernels(
     {
+        "InvGrad": _gradient_with_pole(lambda y, dy: -y * y * dy),
         "ReciprocalGrad": _gradient_with_pole(lambda y, dy: -y * y * dy),
         "RsqrtGrad": _gradient_with_pole(lambda y, dy: -0.5 * (dy * y) * (y * y)),
         "SqrtGrad": _gradient_with_pole(lambda y, dy: 0.5 * dy / y),
