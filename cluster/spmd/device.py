@@ -34,6 +34,8 @@ _LAYING_OUT = ("Relayout", "DTensorRestoreV2")  # these shard what is whole
 _DRAWN_ONCE = {
     *("Multinomial", "RandomGamma", "RandomPoissonV2", "RandomShuffle", "RandomStandardNormal"),
     *("RandomUniform", "RandomUniformInt", "TruncatedNormal", "ParameterizedTruncatedNormal"),
+    *("RandomPoisson", "RandomCrop", "NonDeterministicInts"),
+    *("UniformCandidateSampler", "LogUniformCandidateSampler"),
 }
 
 
