@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,6 +10,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from cluster.core.errors import InvalidArgumentError
 from cluster.graph.running.plan import Plan
+from cluster.graph.tracing.interface import Trace
 from cluster.graph.tracing.joins import Refuse, contents, lasting, reconciled
 from cluster.graph.tracing.loops import run_while
 from cluster.graph.tracing.values import (
@@ -20,19 +21,16 @@ from cluster.graph.tracing.values import (
     required,
 )
 
-if TYPE_CHECKING:
-    from cluster.graph.tracing.tracer import Tracer
 
-
-def _call(tracer: "Tracer", plans: Sequence[Plan], inputs: list[Any], refuse: Refuse) -> list[Any]:
+def _call(tracer: Trace, plans: Sequence[Plan], inputs: list[Any], refuse: Refuse) -> list[Any]:
     return tracer.run(plans[0], inputs)
 
 
-def _if(tracer: "Tracer", plans: Sequence[Plan], inputs: list[Any], refuse: Refuse) -> list[Any]:
+def _if(tracer: Trace, plans: Sequence[Plan], inputs: list[Any], refuse: Refuse) -> list[Any]:
     return _choose(tracer, plans[::-1], is_true(inputs[0]), inputs, refuse)
 
 
-def _case(tracer: "Tracer", plans: Sequence[Plan], inputs: list[Any], refuse: Refuse) -> list[Any]:
+def _case(tracer: Trace, plans: Sequence[Plan], inputs: list[Any], refuse: Refuse) -> list[Any]:
     index, last = required(inputs[0]), len(plans) - 1
     if index.ndim:
         raise InvalidArgumentError(str(refuse(f"its index has shape {index.shape}, not ()")))
@@ -41,7 +39,7 @@ def _case(tracer: "Tracer", plans: Sequence[Plan], inputs: list[Any], refuse: Re
 
 
 def _choose(
-    tracer: "Tracer", plans: Sequence[Plan], index: Any, inputs: list[Any], refuse: Refuse
+    tracer: Trace, plans: Sequence[Plan], index: Any, inputs: list[Any], refuse: Refuse
 ) -> list[Any]:
     selector, *inputs = inputs
     if not is_traced(index):
@@ -78,7 +76,7 @@ def _choose(
 class _Branch:
     """Traced once and apart, since what a branch must give depends on the other branches."""
 
-    def __init__(self, tracer: "Tracer", plan: Plan, inputs: list[Any]) -> None:
+    def __init__(self, tracer: Trace, plan: Plan, inputs: list[Any]) -> None:
         def trace() -> list[Any]:
             with tracer.perhaps(tracer.state):
                 self.results, self.state = tracer.run(plan, inputs), tracer.state

@@ -1,7 +1,7 @@
 """Where the ways through a graph meet, one XLA value must stand for each way's."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 
@@ -21,9 +21,6 @@ from cluster.graph.tracing.values import (
     is_traced,
     narrowing,
 )
-
-if TYPE_CHECKING:
-    pass
 
 Refuse: TypeAlias = Callable[[str], UnimplementedError]
 GROWS = "it changes the length of a list or stack, or chooses between resources"

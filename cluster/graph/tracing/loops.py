@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 
 from cluster.graph.running.functions import Callee
 from cluster.graph.running.plan import Plan
 from cluster.graph.tracing.checks import FAILURE
+from cluster.graph.tracing.interface import Trace
 from cluster.graph.tracing.joins import GROWS, Refuse, contents, filled, lasting, mismatch
 from cluster.graph.tracing.values import (
     Pile,
@@ -21,17 +22,12 @@ from cluster.graph.tracing.values import (
     narrowing,
 )
 
-if TYPE_CHECKING:
-    from cluster.graph.tracing.tracer import Tracer
-
 
 class _RetraceError(Exception):
     """The body showed that the loop must start with other values."""
 
 
-def run_while(
-    tracer: "Tracer", plans: Sequence[Plan], inputs: list[Any], refuse: Refuse
-) -> list[Any]:
+def run_while(tracer: Trace, plans: Sequence[Plan], inputs: list[Any], refuse: Refuse) -> list[Any]:
     condition, body = plans
     while not is_traced(goes_on := is_true(tracer.run(condition, inputs)[0])):
         if not goes_on:
@@ -54,7 +50,7 @@ class _Loop:
 
     def __init__(
         self,
-        tracer: "Tracer",
+        tracer: Trace,
         plans: Sequence[Plan],
         refuse: Refuse,
         inputs: list[Any],

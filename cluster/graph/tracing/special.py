@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -12,16 +12,14 @@ from cluster.core.errors import InvalidArgumentError, UnimplementedError
 from cluster.eager.call import Call
 from cluster.eager.kernels._indexing import read_ints, read_shape
 from cluster.eager.kernels.slicing import as_subscript, resolve_strided_slice
+from cluster.graph.tracing.interface import Trace
 from cluster.graph.tracing.values import is_traced, known
-
-if TYPE_CHECKING:
-    from cluster.graph.tracing.tracer import Tracer
 
 
 class Site(NamedTuple):
     """One node, as it is being traced."""
 
-    tracer: "Tracer"
+    tracer: Trace
     call: Call
     where: str
     refuse: Callable[[str], UnimplementedError]
