@@ -40,12 +40,20 @@ def build():
     (v1.enable_control_flow_v2 if was_on else v1.disable_control_flow_v2)()
 
 
+@pytest.fixture
+def quick_compiles():
+    """Optimizing a random number generator or a loop's gradient takes XLA seconds."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 def function_of(g, **options):
     return graph.to_jax(g, ["out:0"], ["x:0", "n:0"], **{"initialize": True, **options})
 
 
 def repeat(tf, count, step, start, **options):
-    body = lambda i, value: (i + 1, step(i, value))  # noqa: E731
+    body = lambda i, value: [i + 1, step(i, value)]  # noqa: E731
     return tf.while_loop(lambda i, _: i < count, body, [0, start], **options)[1]
 
 
@@ -131,7 +139,7 @@ def test_flow_stays_flow(build):
         lambda tf, x, n: repeat(tf, 5, lambda i, v: tf.cond(i > n, lambda: v, v.__neg__), x)
     )
     text = str(jax.make_jaxpr(function_of(g))(X, 1))
-    assert (text.count("while["), text.count("cond[")) == (1, 1)
+    assert (text.count("scan["), text.count("cond[")) == (1, 1)
 
 
 def test_products_have_the_highest_precision_and_a_gradient(build):
@@ -154,7 +162,9 @@ def growing(tf, x, n):
             lambda tf, x, n: tf.assign_add(tf.Variable(0, use_resource=False), n, name="bad"),
             "changes a variable",
         ),
-        (lambda tf, x, n: tf.random.normal([3], name="bad"), "random state"),
+        (lambda tf, x, n: tf.random.normal([3], name="bad"), "Pass key="),
+        (lambda tf, x, n: x * tf.random.uniform([3], name="bad"), "Pass key="),
+        (lambda tf, x, n: tf.random.poisson(1.0, [3], name="bad"), "random state"),
         (lambda tf, x, n: tf.strings.length(tf.as_string(x, name="bad")), "of string"),
         (lambda tf, x, n: tf.unique(x[0], name="bad")[0], "on the host"),
         (lambda tf, x, n: tf.fill([n], 1.0, name="bad"), "'dims' depends on the data"),
@@ -221,6 +231,9 @@ FAILING = {
         n > 3, lambda: tf.gather(x, n + 4, name="bad"), lambda: x[0]
     ),
     "in-a-loop": lambda tf, x, n: repeat(tf, n, lambda i, v: v + tf.gather(x, i, name="bad"), x),
+    "in-a-scan": lambda tf, x, n: repeat(
+        tf, 2, lambda i, v: v + tf.gather(x, i + n, name="bad"), x
+    ),
     "in-a-loops-condition": endless_past_the_end,
     "floor-div": as_factor(lambda tf, n: tf.raw_ops.FloorDiv(x=7, y=9 - n, name="bad")),
     "floor-mod": as_factor(lambda tf, n: tf.raw_ops.FloorMod(x=8, y=9 - n, name="bad")),
@@ -291,11 +304,37 @@ for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
         jax.block_until_ready(function(jax.device_put(x, rows)))
     except RuntimeError as error:
         print("not finite" in str(error))
+
+model = graph.to_jax(graph.load(sys.argv[1]), ["loss:0"], ["x:0"], initialize=True)
+mesh = jax.make_mesh((2, 2), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2)
+
+@jax.jit
+def step(variables, x):
+    loss, grads = jax.value_and_grad(lambda v: model(x, variables=v)[0])(variables)
+    return jax.tree.map(lambda v, g: v - 0.1 * g, variables, grads), loss
+
+def train(variables, x):
+    losses = []
+    for _ in range(5):
+        variables, loss = step(variables, x)
+        losses.append(float(loss))
+    return variables, losses
+
+x = np.random.default_rng(0).standard_normal((4, 3), np.float32)
+columns, rows = (jax.NamedSharding(mesh, spec) for spec in (jax.P(None, "model"), jax.P("data")))
+_, alone = train(model.variables, x)
+tuned, losses = train(jax.device_put(model.variables, columns), jax.device_put(x, rows))
+print(tuned["w"].sharding.shard_shape((3, 4)), np.allclose(losses, alone), losses[4] < losses[0])
 """
 
 
-def test_sharded_inputs_are_checked_and_stay_sharded(build, tmp_path):
-    g, _ = build(lambda tf, x, n: tf.check_numerics(x * 2, "not finite"))
+def test_sharded_arguments_are_checked_and_trained_and_stay_sharded(build, tmp_path):
+    def model(tf, x, n):
+        hidden = tf.matmul(x, tf.Variable(X.T, name="w"))
+        tf.reduce_mean(tf.square(repeat(tf, 2, lambda i, v: tf.tanh(v), hidden) - 1), name="loss")
+        return tf.check_numerics(x * 2, "not finite")
+
+    g, _ = build(model)
     graph.save(g, tmp_path / "g.pb")
     result = subprocess.run(
         [sys.executable, "-c", SHARDED, tmp_path / "g.pb"],
@@ -304,7 +343,8 @@ def test_sharded_inputs_are_checked_and_stay_sharded(build, tmp_path):
         text=True,
         timeout=120,
     )
-    assert result.stdout.splitlines() == ["(1, 3) 24.0", "True"] * 2, result.stderr
+    expected = [*["(1, 3) 24.0", "True"] * 2, "(3, 2) True True"]
+    assert result.stdout.splitlines() == expected, result.stderr
 
 
 def test_a_model_with_no_checkpoint_is_refused(build):
@@ -341,3 +381,159 @@ def test_wrong_calls_are_explained(build):
         function(X, 0)
     with pytest.raises(errors.InvalidArgumentError, match="feed 'x:0'"):
         graph.to_jax(g, ["out:0"], [])
+
+
+def weights(tf, x, n):
+    old = tf.Variable(X[0], use_resource=False, name="old")
+    new = tf.Variable(X, use_resource=True, name="new")
+    tf.Variable(1.0, name="unused")
+    count = tf.Variable(2, name="count") + 0
+    return repeat(tf, count, lambda i, v: tf.tanh(v * old + tf.gather(new, i) + new[3]), x)
+
+
+def recurrent(tf, x, n):
+    """Reads one TensorArray or list, and writes another."""
+    return tf.scan(lambda a, b: tf.tanh(a * b + x[0]), x)
+
+
+def nested(tf, x, n):
+    def inner(i, value):
+        return repeat(tf, 2, lambda j, v: tf.cond(i > j, lambda: tf.sin(v), lambda: v * x), value)
+
+    return repeat(tf, tf.shape(x)[0], inner, x, maximum_iterations=3)
+
+
+def doubling(tf, x, n):
+    """The condition reads the shape of a variable, and a counter that another counter drives."""
+    return tf.while_loop(
+        lambda i, step, v: i < 3 * tf.shape(v)[0],
+        lambda i, step, v: (i + step, step * 2, tf.sin(v) * x),
+        [0, 1, x],
+    )[2]
+
+
+@pytest.mark.parametrize(
+    ("model", "flow"), [(recurrent, "v1"), (recurrent, "v2"), (nested, "v2"), (doubling, "v1")]
+)
+def test_a_loop_with_a_known_trip_count_has_a_gradient(build, quick_compiles, model, flow):
+    function = function_of(build(model, flow)[0])
+    _, reference = build(lambda tf, x, n: tf.gradients(tf.square(model(tf, x, n)), x)[0], flow)
+    gradient = jax.jit(jax.grad(lambda x: (function(x, 0)[0] ** 2).sum()))
+    assert "scan[" in str(gradient.trace(X).jaxpr)
+    np.testing.assert_allclose(gradient(X), reference(X, 0), rtol=1e-4, atol=1e-6)
+
+
+def test_a_count_that_the_data_changes_is_not_known(build):
+    def model(tf, x, n):
+        step = lambda i, v: (i + tf.cond(i < 2, lambda: 1, lambda: n), v * 2)  # noqa: E731
+        return tf.while_loop(lambda i, v: i < 6, step, [0, x])[1]
+
+    g, reference = build(model)
+    for n in (1, 4):
+        np.testing.assert_array_equal(function_of(g)(X, n)[0], reference(X, n))
+
+
+def test_variables_are_arguments(build, quick_compiles):
+    def gradients(tf, x, n):
+        found = tf.gradients(weights(tf, x, n), tf.global_variables()[:2])
+        return tf.concat([found[0][None], tf.convert_to_tensor(found[1])], 0)
+
+    g, reference = build(weights)
+    function = function_of(g)
+    assert list(function.variables) == ["new", "old"]
+    got = jax.jit(jax.grad(lambda v: function(X, 0, variables=v)[0].sum()))(function.variables)
+    wanted = build(gradients)[1](X, 0)
+    np.testing.assert_allclose([got["old"], *got["new"]], wanted, rtol=1e-4, atol=1e-6)
+    [zeroed] = jax.jit(function)(X, 0, variables={"old": np.zeros(3, np.float32)})
+    np.testing.assert_allclose(zeroed, np.tile(np.tanh(X[1] + X[3]), (4, 1)), rtol=1e-5)
+    np.testing.assert_allclose(function(X, 0)[0], reference(X, 0), rtol=1e-5, atol=1e-6)
+    for wrong, message in [
+        ({"olds": X[0]}, "did you mean 'old'"),
+        ({"old": X}, r"float32 of shape \(3,\)"),
+        ({"old": np.zeros(3, np.int32)}, "not int32"),
+        ([X], "as a dict"),
+    ]:
+        with pytest.raises(errors.InvalidArgumentError, match=message):
+            function(X, 0, variables=wrong)
+
+
+def old_dropout(tf, x, keep):
+    return x / keep * tf.floor(keep + tf.random.uniform(tf.shape(x)))
+
+
+# Each is off with n = 0, and with n = 1 drops half.
+DROPOUTS = {
+    "fed-flag": lambda tf, x, n: tf.cond(n > 0, lambda: tf.nn.dropout(x, rate=0.5), lambda: x),
+    "fed-rate": lambda tf, x, n: tf.nn.dropout(x, rate=tf.cast(n, tf.float32) / 2),
+    "fed-keep-in-a-loop": lambda tf, x, n: repeat(
+        tf, 1, lambda i, v: old_dropout(tf, v, 1 - tf.cast(n, tf.float32) / 2), x
+    ),
+}
+
+
+@pytest.mark.parametrize("name", DROPOUTS)
+def test_dropout_needs_a_key_only_when_it_is_on(build, name):
+    g, _ = build(DROPOUTS[name])
+    function, ones = function_of(g), np.ones((400, 3), np.float32)
+    np.testing.assert_array_equal(function(ones, 0)[0], ones)
+    with pytest.raises(errors.InvalidArgumentError, match=r"RandomUniform.*Pass key="):
+        function(ones, 1)
+    with pytest.raises(errors.UnimplementedError, match="Pass key="):
+        function_of(g, checks=False)(ones, 0)
+
+
+def test_dropout_draws_from_the_key(build, quick_compiles):
+    function, ones = function_of(build(DROPOUTS["fed-rate"])[0]), np.ones((400, 3), np.float32)
+    np.testing.assert_array_equal(function(ones, 0, key=jax.random.key(0))[0], ones)
+    [dropped] = function(ones, 1, key=jax.random.key(0))
+    assert np.unique(dropped).tolist() == [0, 2]
+    assert 0.9 < dropped.mean() < 1.1
+
+
+def test_dropout_that_is_off_by_default_leaves_no_check(build):
+    g, _ = build(lambda tf, x, n: old_dropout(tf, x, tf.placeholder_with_default(1.0, [])))
+    np.testing.assert_array_equal(function_of(g, checks=False)(X, 0)[0], X)
+
+
+def test_each_draw_is_new_unless_the_seeds_are_equal(build, quick_compiles):
+    def model(tf, x, n):
+        def draw(_=None):
+            return tf.cond(n > 0, lambda: tf.random.uniform([3]), lambda: x[0])
+
+        twins = [tf.random.uniform([1, 3], seed=7) for _ in range(2)]
+        return tf.concat([*twins, [draw()], tf.map_fn(draw, x)], 0)
+
+    function = jax.jit(function_of(build(model)[0]))
+    first, again, other = (function(X, 1, key=jax.random.key(seed))[0] for seed in (0, 0, 1))
+    np.testing.assert_array_equal(first, again)
+    np.testing.assert_array_equal(first[0], first[1])
+    assert len(np.unique([first[1:], other[1:]])) == 2 * first[1:].size
+
+
+def test_samples_have_their_distributions(build, quick_compiles):
+    def model(tf, x, n):
+        logits = tf.math.log([[1.0, 0.0, 3.0]])
+        samples = [
+            tf.random.normal([4000]),
+            tf.random.truncated_normal([4000]),
+            tf.random.uniform([4000], 1, n, tf.int32),
+            tf.random.categorical(logits, 4000, tf.int32)[0],
+            tf.random.shuffle(tf.range(4000)),
+        ]
+        return tf.stack([tf.cast(each, tf.float32) for each in samples])
+
+    function = function_of(build(model)[0])
+    [samples] = function(X, 4, key=jax.random.PRNGKey(0))
+    normal, truncated, integers, classes, shuffled = np.asarray(samples)
+    np.testing.assert_allclose(
+        [normal.mean(), normal.std(), truncated.std()], [0, 1, 0.88], atol=0.06
+    )
+    assert abs(truncated).max() < 2
+    assert (set(integers), set(classes)) == ({1, 2, 3}, {0, 2})
+    assert 1.4 < classes.mean() < 1.6
+    assert sorted(shuffled) == list(range(4000)) != list(shuffled)
+    with pytest.raises(errors.InvalidArgumentError, match="minval must be less"):
+        function(X, 1, key=jax.random.PRNGKey(0))
+    for wrong in (0, jax.random.split(jax.random.key(0)), np.zeros(3, np.uint32)):
+        with pytest.raises(errors.InvalidArgumentError, match="one PRNG key"):
+            function(X, 4, key=wrong)

@@ -1,12 +1,15 @@
 """A graph as a function for `jax.jit`. docs/graph-jax.md says what is traced and what refused."""
 
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cluster.core.errors import FailedPreconditionError, InvalidArgumentError
 from cluster.graph.model import Graph
+
+if TYPE_CHECKING:  # it imports JAX
+    from cluster.graph.tracing.function import GraphFunction
 
 
 def to_jax(
@@ -16,11 +19,12 @@ def to_jax(
     *,
     checks: bool = True,
     initialize: bool = False,
-) -> Callable[..., list[Any]]:
+) -> "GraphFunction":
     """A function from the arrays of `feeds`, in order, to a list of those of `fetches`.
 
     With `checks` off, a failed Assert or a bad index is no error. With `initialize`, a model
-    that has no checkpoint gets its variables' initial values.
+    that has no checkpoint gets its variables' initial values. The function also takes `key`,
+    for random ops, and `variables`, to replace those in its attribute of that name.
     """
     return traced(g, fetches, feeds, checks=checks, initialize=initialize)
 
@@ -33,11 +37,11 @@ def traced(
     *,
     checks: bool = True,
     initialize: bool = False,
-) -> Callable[..., list[Any]]:
+) -> "GraphFunction":
     """The nodes of `init` run first, once, on NumPy."""
     if find_spec("jax") is None:
         raise FailedPreconditionError("JAX is not installed: pip install 'podslice[jax]'")
-    from cluster.graph.tracing.function import function_of
+    from cluster.graph.tracing.function import GraphFunction
     from cluster.graph.tracing.loading import load
 
     if not isinstance(g, Graph):
@@ -45,7 +49,7 @@ def traced(
             f"to_jax takes a Graph, not {reprlib.repr(g)}: get one from graph.load"
         )
     loaded = load(g, _names(fetches, "fetches"), _names(feeds, "feeds"), init, initialize)
-    return function_of(loaded, checks)
+    return GraphFunction(loaded, checks)
 
 
 def _names(given: Any, what: str) -> list[str]:

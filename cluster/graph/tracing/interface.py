@@ -16,6 +16,7 @@ class Trace(Protocol):
     functions: dict[Callee, Plan]
     variables: ResourceManager
     iterations: int
+    is_certain: bool
     state: State
     packed: dict[int, tuple[Any, list[Any]]]
     selectors: list[Any]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cluster.core.dtypes import RESOURCE, STRING, DType, name_of
+from cluster.core.dtypes import RESOURCE, STRING, DType, is_float, name_of
 from cluster.core.errors import FailedPreconditionError, InvalidArgumentError, UnimplementedError
 from cluster.eager.kernels.variables import Variable
 from cluster.eager.resources import ResourceManager
@@ -22,7 +22,15 @@ from cluster.graph.upgrading import upgrade
 from cluster.graph.upgrading.regions import FILLER
 
 _V1_FLOW = {"Switch", "Merge", "Enter", "Exit", "NextIteration", "LoopCond"}
-_CHECKS = ("Assert", "CheckNumerics")  # stateful only so that they always run
+_PURE = ("Assert", "CheckNumerics", "XlaCallModule")  # stateful only so that they always run
+_SAMPLED = (  # from the call's key, in samplers.py
+    "Multinomial",
+    "RandomShuffle",
+    "RandomStandardNormal",
+    "RandomUniform",
+    "RandomUniformInt",
+    "TruncatedNormal",
+)
 _DECLARATIONS = (*VARIABLES, "VarHandleOp")
 _READERS = (
     *_DECLARATIONS,
@@ -46,6 +54,7 @@ class Loaded:
     plan: Plan
     functions: dict[Callee, Plan]
     variables: ResourceManager
+    parameters: dict[str, tuple[str, str]]  # the container and name of those a call may replace
 
 
 def load(
@@ -87,7 +96,21 @@ def load(
         for key, resource in resources._resources.items():
             if isinstance(resource, Variable):
                 variables.create(*key, resource)
-    return Loaded(feeds, wanted, plan, reached, variables)
+    return Loaded(feeds, wanted, plan, reached, variables, _parameters(plan, reached, variables))
+
+
+def _parameters(
+    main: Plan, functions: dict[Callee, Plan], variables: ResourceManager
+) -> dict[str, tuple[str, str]]:
+    """The floating-point variables that the plans name."""
+    nodes = (node for plan in (main, *functions.values()) for node in plan.body.nodes.values())
+    keys = {(n.get("container"), n.get("shared_name")) for n in nodes if n.op in _DECLARATIONS}
+    dtypes = {key: variables.lookup(*key).dtype for key in keys & variables._resources.keys()}
+    return {
+        ":".join(filter(None, key)): key
+        for key in sorted(dtypes)
+        if is_numeric(dtypes[key]) and is_float(dtypes[key])
+    }
 
 
 def is_numeric(dtype: DType) -> bool:
@@ -109,12 +132,14 @@ def obstacle(step: Step) -> str | None:
         return "tables live on the host. Feed the lookup's result, or use graph.Session"
     if step.kind == "ref" or is_write(call.name):
         return "it changes a variable, and a JAX function has no state. Use graph.Session"
+    if call.name in _SAMPLED:
+        return None
     if "seed2" in call.attrs:
-        return "it has random state, and a JAX function has none. Feed its output"
+        return "it has random state, and no form that takes a key. Feed its output"
     if call.row.kernel is None:
         return None  # perhaps only the text of an Assert needs it
     has_state = call.signature.is_stateful or "resource_manager" in keywords_of(call.row.kernel)
-    if has_state and call.name not in _CHECKS and RESOURCE not in call.output_dtypes:
+    if has_state and call.name not in _PURE and RESOURCE not in call.output_dtypes:
         return "it has an effect on the host. Use graph.Session"
     return None
 

@@ -1,4 +1,7 @@
-"""While as XLA's loop. Invariants stay outside it, so that those that are known stay known."""
+"""While as XLA's loop: a scan, which has a gradient, if its trip count is known.
+
+Invariants stay outside it, so that those that are known stay known.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -11,6 +14,7 @@ from cluster.graph.running.plan import Plan
 from cluster.graph.tracing.checks import FAILURE
 from cluster.graph.tracing.interface import Trace
 from cluster.graph.tracing.joins import GROWS, Refuse, contents, filled, lasting, mismatch
+from cluster.graph.tracing.trips import trip_count
 from cluster.graph.tracing.values import (
     Pile,
     Refused,
@@ -37,7 +41,9 @@ def run_while(tracer: Trace, plans: Sequence[Plan], inputs: list[Any], refuse: R
         tracer.iterations -= 1
         inputs = tracer.run(body, inputs)
     origins = _origins(body, tracer.functions)
-    loop = _Loop(tracer, plans, refuse, inputs, {at for at, o in enumerate(origins) if at == o})
+    invariant = {at for at, origin in enumerate(origins) if at == origin}
+    trips = None if is_traced(goes_on) else trip_count(tracer, plans, inputs, invariant)
+    loop = _Loop(tracer, plans, refuse, inputs, invariant, trips)
     while True:  # each retrace fills or refuses a value, or finds the first check, so this ends
         try:
             return loop.trace()
@@ -55,7 +61,9 @@ class _Loop:
         refuse: Refuse,
         inputs: list[Any],
         invariant: set[int],
+        trips: int | None,
     ) -> None:
+        self._trips = trips
         self._tracer, self._plans, self._refuse, self._invariant = tracer, plans, refuse, invariant
         self._count, self._keys = len(inputs), list(tracer.state)
         self._start = [*inputs, *tracer.state.values()]
@@ -63,7 +71,11 @@ class _Loop:
         self._stops_on_failure = is_traced(tracer.state.get(FAILURE))
 
     def trace(self) -> list[Any]:
-        carried = jax.lax.while_loop(self._goes_on, self._step, self._carried(self._start))
+        start = self._carried(self._start)
+        if self._trips is None:
+            carried = jax.lax.while_loop(self._goes_on, self._step, start)
+        else:
+            carried, _ = jax.lax.scan(lambda c, _: (self._step(c), None), start, length=self._trips)
         values, self._tracer.state = self._unpacked(carried)
         if self._stops_on_failure:  # XLA's condition cannot pass on a failure of its own
             self._tracer.run(self._plans[0], values)
@@ -91,14 +103,18 @@ class _Loop:
     def _goes_on(self, carried: list[Any]) -> Any:
         values, state = self._unpacked(carried)
         with self._tracer.perhaps(state):
-            [result] = self._tracer.run(self._plans[0], values)
-            after = self._tracer.state
-        if any(after[key] is not state[key] for key in state if key != FAILURE):
-            raise self._refuse("its condition changes a TensorArray or a stack")
+            goes_on, after = self._test(values), self._tracer.state
         self._notice_checks(state, after)
-        return (
-            is_true(result) & (after[FAILURE] == 0) if self._stops_on_failure else is_true(result)
-        )
+        return goes_on & (after[FAILURE] == 0) if self._stops_on_failure else goes_on
+
+    def _test(self, values: list[Any]) -> Any:
+        before = dict(self._tracer.state)
+        [result] = self._tracer.run(self._plans[0], values)
+        if any(self._tracer.state[key] is not before[key] for key in before if key != FAILURE):
+            raise self._refuse(
+                "its condition draws random numbers, or changes a TensorArray or stack"
+            )
+        return is_true(result)
 
     def _notice_checks(self, before: State, after: State) -> None:
         if not self._stops_on_failure and after.get(FAILURE) is not before.get(FAILURE):
@@ -108,6 +124,8 @@ class _Loop:
     def _step(self, carried: list[Any]) -> list[Any]:
         values, state = self._unpacked(carried)
         with self._tracer.perhaps(state):
+            if self._trips is not None:
+                self._test(values)  # a scan has no condition, but its checks still count
             results, after = self._tracer.run(self._plans[1], values), self._tracer.state
         self._notice_checks(state, after)
         new = lasting(state, after)[len(state) :]

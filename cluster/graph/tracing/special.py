@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cluster.core.errors import InvalidArgumentError, UnimplementedError
+from cluster.core.errors import InvalidArgumentError, NotFoundError, UnimplementedError
 from cluster.eager.call import Call
 from cluster.eager.kernels._indexing import read_ints, read_shape
 from cluster.eager.kernels.slicing import as_subscript, resolve_strided_slice
+from cluster.eager.kernels.xla import XLA_OPS
 from cluster.graph.tracing.interface import Trace
-from cluster.graph.tracing.values import is_traced, known
+from cluster.graph.tracing.values import is_traced, known, unchanged_by_jax
 
 
 class Site(NamedTuple):
@@ -41,6 +42,17 @@ class Site(NamedTuple):
 
 def plain(site: Site, *inputs: Any) -> list[Any]:
     return site.tracer.kernel(site.call, list(inputs))
+
+
+def is_always_traced(site: Site, inputs: list[Any]) -> bool:
+    """Whether the op's rule applies even to known inputs."""
+    if site.call.name not in ("ReadVariableOp", "ResourceGather"):
+        return site.call.name in _THROUGH_JAX
+    try:
+        variable = site.tracer.variables.lookup(inputs[0].container, inputs[0].name)
+    except NotFoundError:
+        return False
+    return is_traced(variable.value)
 
 
 def _pack(site: Site, *values: Any) -> list[Any]:
@@ -124,9 +136,13 @@ def _indexed(site: Site, *inputs: Any) -> list[Any]:
     return [result]
 
 
+def _read_variable(site: Site, handle: Any) -> list[Any]:
+    return site.call.run(jnp, [handle], site.tracer.variables)
+
+
 def _resource_gather(site: Site, handle: Any, indices: Any) -> list[Any]:
     dtype, batch_dims = site.call.attrs["dtype"], site.call.attrs["batch_dims"]
-    [params] = Call("ReadVariableOp", {"dtype": dtype}).run(np, [handle], site.tracer.variables)
+    [params] = _read_variable(site._replace(call=Call("ReadVariableOp", {"dtype": dtype})), handle)
     axis = np.array(batch_dims, np.int32)
     types = {"Tparams": dtype, "Tindices": indices.dtype, "Taxis": axis.dtype}
     gather = Call("GatherV2", {**types, "batch_dims": batch_dims})
@@ -155,6 +171,18 @@ def _check_numerics(site: Site, tensor: Any) -> list[Any]:
     return [tensor]
 
 
+def _xla_op(site: Site, *inputs: Any) -> list[Any]:
+    return site.call.run(jnp, list(map(unchanged_by_jax, inputs)))
+
+
+def _xla_call_module(site: Site, *inputs: Any) -> list[Any]:
+    reason = (
+        f"{site.where} has no gradient: it holds compiled StableHLO. "
+        "Stop the gradient of what leads to it, or differentiate the JAX function that it came from"
+    )
+    return without_gradient(reason, list(inputs), _xla_op(site, *inputs))
+
+
 def without_gradient(reason: str, inputs: list[Any], outputs: list[Any]) -> list[Any]:
     """`outputs`, whose derivative by any of `inputs` is an error."""
 
@@ -176,7 +204,9 @@ def _is_differentiable(value: Any) -> bool:
     return is_traced(value) and jnp.issubdtype(value.dtype, jnp.inexact)
 
 
+_THROUGH_JAX = {**dict.fromkeys(XLA_OPS, _xla_op), "XlaCallModule": _xla_call_module}
 RULES: dict[str, Callable[..., list[Any]]] = {
+    **_THROUGH_JAX,
     "CheckNumerics": _check_numerics,
     "DynamicPartition": partial(_rearranged, slice(1)),
     "DynamicStitch": _dynamic_stitch,
@@ -185,6 +215,7 @@ RULES: dict[str, Callable[..., list[Any]]] = {
     "GatherV2": _gather,
     "MatrixDiag": partial(_rearranged, slice(1)),
     "Pack": _pack,
+    "ReadVariableOp": _read_variable,
     "ResourceGather": _resource_gather,
     "Roll": partial(_rearranged, slice(1)),
     "ScatterNd": _indexed,

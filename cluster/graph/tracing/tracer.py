@@ -14,10 +14,11 @@ from cluster.eager.static import static_inputs
 from cluster.graph.running.linking import check_call
 from cluster.graph.running.plan import Plan, Step
 from cluster.graph.running.refs import read, ref_runner
-from cluster.graph.tracing import buffers, flow, special
+from cluster.graph.tracing import buffers, draws, flow, special
 from cluster.graph.tracing.checks import Checks
 from cluster.graph.tracing.loading import Loaded, obstacle, refusal
 from cluster.graph.tracing.preconditions import PRECONDITIONS
+from cluster.graph.tracing.samplers import SAMPLERS
 from cluster.graph.tracing.values import (
     Refused,
     State,
@@ -26,6 +27,7 @@ from cluster.graph.tracing.values import (
     is_traced,
     known,
     require_holdable,
+    unchanged_by_jax,
 )
 from cluster.graph.values import row_major
 
@@ -36,24 +38,25 @@ _IDENTITIES = ("Identity", "IdentityN", "Snapshot")
 class Tracer:
     """Good for one trace. It unrolls up to `iterations` iterations that are certain to run."""
 
-    def __init__(self, loaded: Loaded, iterations: int, checks: Checks) -> None:
+    def __init__(self, loaded: Loaded, iterations: int, checks: Checks, key: Any = None) -> None:
         self.functions, self.variables = loaded.functions, loaded.variables
         self.iterations = iterations
         self._checks = checks
-        self.state: State = dict(checks.initial_state)
+        self.draws = draws.Draws(key)
+        self.state: State = checks.initial_state | self.draws.initial_state
         self.packed: dict[int, tuple[Any, list[Any]]] = {}  # by id: a vector, and its scalars
         self.selectors: list[Any] = []  # kept alive, so that their ids stay their own
-        self._is_certain = True
+        self.is_certain = True  # whether every run reaches what is being traced
 
     @contextmanager
     def perhaps(self, state: State) -> Iterator[None]:
         """Trace what the data may or may not reach, on a copy of `state`."""
-        outer = self.state, self._is_certain
-        self.state, self._is_certain = dict(state), False
+        outer = self.state, self.is_certain
+        self.state, self.is_certain = dict(state), False
         try:
             yield
         finally:
-            self.state, self._is_certain = outer
+            self.state, self.is_certain = outer
 
     def check(self, condition: Any, message: str) -> None:
         """Fail the run with `message` if it comes this way and `condition` is false."""
@@ -66,16 +69,17 @@ class Tracer:
             if reason := obstacle(step):
                 raise refusal(plan.body, step.node, reason)
             inputs = [slots[slot] for slot in step.inputs]
-            if step.callees:
-                outputs = self._call(plan, step, inputs)
+            if draws.keeps_ends(step, inputs):
+                outputs = [draws.at_both_ends(step, inputs, partial(self._guarded, plan, step))]
             else:
-                outputs = self._guarded(plan, step, inputs)
+                inputs = list(map(draws.settled, inputs))
+                outputs = (self._call if step.callees else self._guarded)(plan, step, inputs)
             if step.gradient_refusal:
                 outputs = special.without_gradient(step.gradient_refusal, inputs, outputs)
             slots.update(zip(step.outputs, outputs, strict=False))
             for slot in step.frees:
                 slots.pop(slot, None)
-        return [read(slots[slot]) for slot in plan.results]
+        return [read(draws.settled(slots[slot])) for slot in plan.results]
 
     def _call(self, plan: Plan, step: Step, inputs: list[Any]) -> list[Any]:
         functions = [self.functions[callee] for callee in step.callees]
@@ -105,7 +109,7 @@ class Tracer:
                 raise refused from None
             return [Refused(refused)] * len(step.outputs)
         except Error as error:
-            if self._is_certain or not isinstance(error, InvalidArgumentError):
+            if self.is_certain or not isinstance(error, InvalidArgumentError):
                 raise type(error)(f"{where}: {error}") from None
             why = f"it fails whenever the data leads to it, and XLA cannot raise: {error}"
             raise refusal(plan.body, step.node, why) from None
@@ -129,7 +133,10 @@ class Tracer:
         if call.name in _SHAPE_READERS:
             inputs = [blank(each.shape, each.dtype) if is_traced(each) else each for each in inputs]
             return call.run(np, inputs)
-        if not any(map(is_traced, inputs)):
+        if call.name in SAMPLERS:
+            with jax.numpy_dtype_promotion("standard"):
+                return [self.draws.draw(site, inputs)]
+        if not any(map(is_traced, inputs)) and not special.is_always_traced(site, inputs):
             return call.run(np, row_major(inputs), self.variables)
         for dtype in call.output_dtypes:
             require_holdable(dtype)
@@ -160,7 +167,7 @@ class Tracer:
         if isinstance(condition, Refused):
             raise UntraceableError(str(condition.error))
         shown = [each for each in data if isinstance(each, np.ndarray)]
-        if not is_traced(condition) and (self._is_certain or condition.all()):
+        if not is_traced(condition) and (self.is_certain or condition.all()):
             site.call.require_kernel()(np, condition, shown)
         else:
             texts = [each.item() for each in shown if each.dtype == object and not each.ndim]
@@ -170,9 +177,4 @@ class Tracer:
 
 
 def _on_device(value: Any) -> Any:
-    """Known int64 indices may narrow, if none changes."""
-    if is_traced(value):
-        return value
-    if value.dtype != np.int64 or (value.astype(np.int32) != value).any():
-        require_holdable(value.dtype)
-    return jax.numpy.asarray(value)
+    return value if is_traced(value) else jax.numpy.asarray(unchanged_by_jax(value))

@@ -118,6 +118,15 @@ def require_holdable(dtype: DType) -> None:
         raise UntraceableError(reason)
 
 
+def unchanged_by_jax(value: Any) -> Any:
+    """`value`, if JAX can hold it. Known int64 indices may narrow, if none changes."""
+    if is_traced(value):
+        return value
+    if value.dtype != np.int64 or (value.astype(np.int32) != value).any():
+        require_holdable(value.dtype)
+    return value
+
+
 def blank(shape: Shape, dtype: Any) -> Any:
     """Zeros that take no memory."""
     return np.broadcast_to(np.zeros((), dtype), shape)
