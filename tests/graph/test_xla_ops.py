@@ -103,6 +103,51 @@ def test_array_ops(tf):
     agree(tf, model, X, np.int32([-1, 9, 1]), ODD)
 
 
+def test_ops_that_call_functions(tf):
+    from tensorflow.compiler.tf2xla.python import xla
+    from tensorflow.compiler.xla import xla_data_pb2 as data
+
+    def of(function, *dtypes):
+        scalars = [tf.TensorSpec([], each) for each in dtypes or [tf.float32] * 2]
+        return tf.function(function, autograph=False).get_concrete_function(*scalars)
+
+    def arg_max(a, i, b, j):
+        is_first = (a > b) | (tf.equal(a, b) & (i < j))
+        return tf.where(is_first, a, b), tf.where(is_first, i, j)
+
+    numbers = data.ScatterDimensionNumbers(
+        update_window_dims=[1],
+        inserted_window_dims=[0],
+        scatter_dims_to_operand_dims=[0],
+        index_vector_dim=1,
+    )
+    f32, i32 = tf.float32, tf.int32
+    add, greatest = of(lambda a, b: a + b), of(lambda a, b: tf.maximum(a, b))
+    largest = of(lambda a, b: tf.maximum(tf.abs(a), tf.abs(b)))
+    descending = of(lambda a, b, i, j: a > b, f32, f32, i32, i32)
+    replace, at_least = of(lambda a, b: b), of(lambda a, b: a >= b)
+    arg_max = of(arg_max, f32, i32, f32, i32)
+    window = [1, 2, 2], [1, 2, 1]
+    padding = [[0, 0], [1, 0], [0, 1]]
+
+    def model(x, at):
+        places, ties = tf.reshape(tf.range(30), x.shape), tf.round(x)
+        pooled = xla.reduce_window(x, -np.inf, greatest, *window, padding=padding)
+        return {
+            "reduce": xla.reduce(x, 0.0, [0, 2], add),
+            "reduce-any-function": xla.reduce(x, 0.0, [1], largest),
+            "arg-max": xla.variadic_reduce([ties, places], [-np.inf, 0], [1], arg_max)[1],
+            "pool": pooled,
+            "window-dilated": xla.reduce_window(x, 0.0, largest, *window, [1, 2, 1], [1, 1, 2]),
+            "unpool": xla.select_and_scatter(ties, *window, padding, pooled, 0.0, at_least, add),
+            "scatter-add": xla.scatter(x[0], at, x[1, :4], add, numbers),
+            "scatter-drops": xla.scatter(x[0], at[:3], x[1, :3], replace, numbers),
+            "sort-stable": xla.variadic_sort([ties, places], 1, descending, True)[1],
+        }
+
+    agree(tf, model, X, np.int32([-1, 9, 1, 1]))
+
+
 def layer(w, x):
     hidden = jnp.tanh(x @ w)
     return jax.lax.scan(lambda a, b: (a + b, a * b), hidden[0], hidden)[1] / x.shape[0]

@@ -15,6 +15,7 @@ from cluster.graph.custom_gradients import gradient_refusal
 from cluster.graph.ir import ARG, Body, Module, Node, Port
 from cluster.graph.order import BACK_EDGES
 from cluster.graph.running import functions
+from cluster.graph.running.computations import kernel_attrs
 from cluster.graph.running.functions import CALLERS, Callee
 from cluster.graph.running.pruning import PLACEHOLDERS, prune
 from cluster.graph.running.refs import VARIABLES, is_ref_op
@@ -114,7 +115,7 @@ class Planner:
         attrs = node.proto.attr
         key = node.op, *((k, attrs[k].SerializeToString()) for k in sorted(attrs) if k[:1] != "_")
         if key not in self._calls:
-            self._calls[key] = Call(node.op, node.attrs())
+            self._calls[key] = Call(node.op, kernel_attrs(self.module, node))
         return self._calls[key]
 
     def constant(self, callee: Callee | None, node: Node) -> Array:

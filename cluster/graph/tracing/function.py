@@ -18,10 +18,9 @@ from cluster.eager.resources import ResourceManager
 from cluster.graph.running.feeds import Feed
 from cluster.graph.tracing.checks import Checks, Outcome, enforce
 from cluster.graph.tracing.loading import Loaded, refusal
-from cluster.graph.tracing.tracer import Tracer
+from cluster.graph.tracing.tracer import MAX_UNROLLED_ITERATIONS
+from cluster.graph.tracing.clusters import GraphTracer
 from cluster.graph.tracing.values import is_traced, narrowing, required
-
-MAX_UNROLLED_ITERATIONS = 2_000  # of all loops together
 
 
 class GraphFunction:
@@ -146,7 +145,7 @@ def _trace(
     key: Any,
 ) -> tuple[list[Any], Outcome | None]:
     plan, checks = loaded.plan, Checks(enforced)
-    tracer = Tracer(_with_variables(loaded, variables), iterations, checks, key)
+    tracer = GraphTracer(_with_variables(loaded, variables), iterations, checks, key)
     with jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
         values = tracer.run(plan, list(arrays))
     for port, value in zip(plan.body.results, values, strict=True):

@@ -76,7 +76,7 @@ def load(
         plan = planner.plan(ports, tensors, runs)
         reached = dict(planner.functions)
         _refuse_early(plan, reached)
-        _mark_fillers(planner)
+        mark_fillers(planner)
         for port in (*ports, *tensors):
             node = module.main.nodes[port.node]
             if not is_numeric(dtype := module.outputs(node)[port.output].dtype):
@@ -156,7 +156,7 @@ def _refuse_early(main: Plan, functions: dict[Callee, Plan]) -> None:
                 plans.append(functions[step.callees[0]])
 
 
-def _mark_fillers(planner: Planner) -> None:
+def mark_fillers(planner: Planner) -> None:
     for callee, plan in planner.functions.items():
         nodes = (node for node in plan.body.nodes.values() if node.op == "Const")
         fillers = {id(planner.constant(callee, node)) for node in nodes if node.get(FILLER)}

@@ -31,6 +31,7 @@ from cluster.graph.tracing.values import (
 )
 from cluster.graph.values import row_major
 
+MAX_UNROLLED_ITERATIONS = 2_000  # of all loops together
 _SHAPE_READERS = ("OnesLike", "Rank", "Shape", "ShapeN", "Size", "ZerosLike")
 _IDENTITIES = ("Identity", "IdentityN", "Snapshot")
 
@@ -39,7 +40,7 @@ class Tracer:
     """Good for one trace. It unrolls up to `iterations` iterations that are certain to run."""
 
     def __init__(self, loaded: Loaded, iterations: int, checks: Checks, key: Any = None) -> None:
-        self.functions, self.variables = loaded.functions, loaded.variables
+        self.loaded, self.functions, self.variables = loaded, loaded.functions, loaded.variables
         self.iterations = iterations
         self._checks = checks
         self.draws = draws.Draws(key)
@@ -62,11 +63,14 @@ class Tracer:
         """Fail the run with `message` if it comes this way and `condition` is false."""
         self._checks.add(self.state, condition, message)
 
+    def obstacle(self, step: Step) -> str | None:
+        return obstacle(step)
+
     def run(self, plan: Plan, arguments: list[Any]) -> list[Any]:
         slots: dict[int, Any] = {**plan.constants}
         slots.update(zip(plan.arguments, arguments, strict=True))
         for step in plan.steps:
-            if reason := obstacle(step):
+            if reason := self.obstacle(step):
                 raise refusal(plan.body, step.node, reason)
             inputs = [slots[slot] for slot in step.inputs]
             if draws.keeps_ends(step, inputs):
