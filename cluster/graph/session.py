@@ -5,7 +5,6 @@ import reprlib
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, Self
 
@@ -20,6 +19,7 @@ from cluster.core.errors import (
 )
 from cluster.eager.context import Context
 from cluster.eager.tensor import Tensor
+from cluster.eager.tpu import TpuSystem
 from cluster.graph.codec import decode
 from cluster.graph.ir import Module
 from cluster.graph.model import Graph
@@ -31,10 +31,7 @@ from cluster.graph.running.linking import Linker, State, custom_device
 from cluster.graph.running.plan import Plan, Planner
 from cluster.graph.running.recording import as_result, is_followed, taping_context
 from cluster.graph.shared_names import share_names
-from cluster.eager.tpu import TpuSystem
-from cluster.graph.tpu.calls import Compiled
 from cluster.graph.tpu.clusters import clusters_of, outline_clusters
-from cluster.graph.tpu.placing import Placement
 from cluster.graph.verify import verify
 
 _MAX_PLANS = 256

@@ -215,7 +215,9 @@ def test_too_many_replicas_are_refused_with_both_numbers(graphs, thread_job):
     ("function", "message"),
     [
         (
-            lambda x: tf.cond(x[0, 0] == X[5, 0, 0], lambda: x, lambda: v1.tpu.cross_replica_sum(x)),
+            lambda x: tf.cond(
+                x[0, 0] == X[5, 0, 0], lambda: x, lambda: v1.tpu.cross_replica_sum(x)
+            ),
             "replica 5 has finished.*same cross-replica ops",
         ),
         (
@@ -322,7 +324,9 @@ def test_the_optimizer_leaves_a_cluster_and_its_edge_alone():
     optimized = {node.name: node for node in graph.optimize(g, "y").graph_def.node}
     for node in g.graph_def.node:
         if "_tpu_replicate" in node.attr:
-            data = [[name for name in n.input if name[0] != "^"] for n in (node, optimized[node.name])]
+            data = [
+                [name for name in n.input if name[0] != "^"] for n in (node, optimized[node.name])
+            ]
             assert (node.op, data[0]) == (optimized[node.name].op, data[1])
 
 
@@ -343,14 +347,20 @@ def test_dtensors_ops_save_merge_and_restore_onto_the_mesh(thread_job, tmp_path)
 
     def program(worker):
         run, text = worker.context.execute, worker.context.tensor
-        rows, columns = (Layout(worker.mesh, each).to_string() for each in (("x", None), (None, "x")))
+        rows, columns = (
+            Layout(worker.mesh, each).to_string() for each in (("x", None), (None, "x"))
+        )
         [w] = run("Relayout", [worker.distribute(whole)], {"layout": rows})
         names = [text(each) for each in (str(tmp_path / "ckpt"), ["w"], [""])]
         mesh = text(worker.mesh.to_string())
         parts = run("DTensorShardedPrefix", [*names, mesh, text([rows]), [w]], {})[0].numpy()
         if worker.index == 0:
             for at, part in enumerate(parts):
-                run("SaveV2", [text(part), names[1], text([f"4 4 {at},1:-"]), [text(whole[[at]])]], {})
+                run(
+                    "SaveV2",
+                    [text(part), names[1], text([f"4 4 {at},1:-"]), [text(whole[[at]])]],
+                    {},
+                )
             run("MergeV2Checkpoints", [text(parts), names[0]], {})
         worker.barrier()
         attrs = {"input_shapes": [(4, 4)], "input_layouts": [columns], "dtypes": ["float32"]}

@@ -11,7 +11,9 @@ from cluster.eager.context import Context
 from cluster.eager.resources import ResourceManager
 from cluster.eager.table import keywords_of
 from cluster.eager.tensor import Tensor
+from cluster.eager.tpu import TpuSystem
 from cluster.eager.watcher import Watcher
+from cluster.graph.ir import Module, Node
 from cluster.graph.running import control
 from cluster.graph.running.control import on_host
 from cluster.graph.running.coverage import label, refusal
@@ -19,12 +21,9 @@ from cluster.graph.running.executor import Program, execute
 from cluster.graph.running.plan import Plan, Planner, Step
 from cluster.graph.running.recording import is_followed, recorded
 from cluster.graph.running.refs import Ref, read, ref_runner
-from cluster.graph.values import row_major
-from cluster.eager.tpu import TpuSystem
-from cluster.graph.ir import Module, Node
-from cluster.graph.tpu.calls import Compiled, ReplicatedCall, SessionTpu
-from cluster.graph.tpu.placing import Placement
+from cluster.graph.tpu.calls import ReplicatedCall, SessionTpu
 from cluster.graph.tpu.replicas import ThreadReplica
+from cluster.graph.values import row_major
 
 # How the names begin of the ops whose kernels need the system, a queue or their replica.
 _TPU_OPS = (

@@ -21,7 +21,7 @@ from cluster.eager.resources import Handle, ResourceManager
 from cluster.eager.tpu import TpuAccess, TpuSystem
 from cluster.graph.ir import Module, Node
 from cluster.graph.tpu.clusters import REPLICATE
-from cluster.graph.tpu.placing import Address, Placement, address_of, place
+from cluster.graph.tpu.placing import Address, address_of, place
 from cluster.graph.tpu.queues import FeedQueues, HostEnd
 from cluster.graph.tpu.replicas import SIGNATURE, Gathering, ThreadReplica
 

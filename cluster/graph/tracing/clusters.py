@@ -10,7 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cluster.core.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError, UnimplementedError
+from cluster.core.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NotFoundError,
+    UnimplementedError,
+)
 from cluster.eager.kernels.variables import Variable
 from cluster.eager.resources import Handle, ResourceManager
 from cluster.graph.running.plan import Plan, Planner, Step
@@ -19,7 +24,7 @@ from cluster.graph.tpu.calls import Outcome
 from cluster.graph.tracing.loading import Loaded, is_numeric, mark_fillers, refusal
 from cluster.graph.tracing.replicas import AXIS, Cluster, Replicated, replicate
 from cluster.graph.tracing.tracer import MAX_UNROLLED_ITERATIONS, Tracer
-from cluster.graph.tracing.values import Refused, required
+from cluster.graph.tracing.values import required
 
 
 class GraphTracer(Tracer):
@@ -57,7 +62,9 @@ class GraphTracer(Tracer):
 class CompiledCluster:
     """Variables stay in the session, so each call moves them to the devices and back."""
 
-    def __init__(self, planner: Planner, plan: Plan, own_inputs: int, devices: Sequence[Any]) -> None:
+    def __init__(
+        self, planner: Planner, plan: Plan, own_inputs: int, devices: Sequence[Any]
+    ) -> None:
         mark_fillers(planner)
         self._loaded = Loaded([], [], plan, planner.functions, ResourceManager(), {})
         self._plan, self._own_inputs, self._devices = plan, own_inputs, devices
@@ -121,7 +128,9 @@ class CompiledCluster:
         for device in self._mesh.local_devices:
             replica, own = self._devices.index(device), jax.tree.map(partial(of, device), done)
             if own.failure:
-                raise InvalidArgumentError(f"{self._messages[own.failure - 1]}, in replica {replica}")
+                raise InvalidArgumentError(
+                    f"{self._messages[own.failure - 1]}, in replica {replica}"
+                )
             outcomes[replica] = Outcome(own.results, own.updates)
         return outcomes
 

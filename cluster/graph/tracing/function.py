@@ -17,9 +17,9 @@ from cluster.eager.kernels.variables import Variable
 from cluster.eager.resources import ResourceManager
 from cluster.graph.running.feeds import Feed
 from cluster.graph.tracing.checks import Checks, Outcome, enforce
+from cluster.graph.tracing.clusters import GraphTracer
 from cluster.graph.tracing.loading import Loaded, refusal
 from cluster.graph.tracing.tracer import MAX_UNROLLED_ITERATIONS
-from cluster.graph.tracing.clusters import GraphTracer
 from cluster.graph.tracing.values import is_traced, narrowing, required
 
 

@@ -44,7 +44,12 @@ class Cluster(NamedTuple):
 
 
 def replicate(
-    cluster: Cluster, own: list[Any], shared: list[Any], key: Any, iterations: int, messages: list[str]
+    cluster: Cluster,
+    own: list[Any],
+    shared: list[Any],
+    key: Any,
+    iterations: int,
+    messages: list[str],
 ) -> Replicated:
     """`own` are stacked by replica. The checks' `messages` are added to that list."""
 
@@ -65,7 +70,9 @@ def replicate(
     split, whole = PartitionSpec(AXIS), PartitionSpec()  # type: ignore[no-untyped-call]
     mesh = Mesh(np.array(cluster.devices), (AXIS,))
     specs = {"in_specs": (split, whole, whole), "out_specs": split}
-    done: Replicated = jax.shard_map(on_device, mesh=mesh, check_vma=False, **specs)(own, traced, key)
+    done: Replicated = jax.shard_map(on_device, mesh=mesh, check_vma=False, **specs)(
+        own, traced, key
+    )
     return done
 
 

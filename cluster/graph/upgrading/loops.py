@@ -4,6 +4,7 @@ import numpy as np
 
 from cluster.graph.ir import Body, Node, Port
 from cluster.graph.order import in_order
+from cluster.graph.tpu.clusters import TPU_TAG
 from cluster.graph.upgrading.conds import upgrade_conds
 from cluster.graph.upgrading.effects import Effect
 from cluster.graph.upgrading.frames import (
@@ -16,7 +17,6 @@ from cluster.graph.upgrading.frames import (
 )
 from cluster.graph.upgrading.needs import Needs
 from cluster.graph.upgrading.variables import Variables
-from cluster.graph.tpu.clusters import TPU_TAG
 from cluster.graph.upgrading.workshop import Workshop, place_like, recast, refusal, role
 from cluster.graph.values import encode_shape
 
