@@ -151,3 +151,24 @@ def parse(
     )
     inputs = serialized, names, sparse, dense, ragged, defaults
     return parse_v2(xp, *inputs, sparse_types=sparse_types, dense_shapes=dense_shapes)[:4]
+
+
+@kernel("ParseSingleExample", host_only=True)
+def parse_single(
+    xp: Namespace,
+    serialized: Array,
+    defaults: list[Array],
+    *,
+    sparse_keys: tuple[str, ...],
+    dense_keys: tuple[str, ...],
+    sparse_types: _Dtypes,
+    dense_shapes: tuple[Shape, ...],
+) -> tuple[list[Array], ...]:
+    if serialized.ndim:
+        raise InvalidArgumentError("the example must be a scalar")
+    sparse, dense, nothing = (
+        np.array([key.encode(errors="surrogateescape") for key in keys], object)
+        for keys in (sparse_keys, dense_keys, ())
+    )
+    inputs = serialized, nothing, sparse, dense, nothing, defaults
+    return parse_v2(xp, *inputs, sparse_types=sparse_types, dense_shapes=dense_shapes)[:4]

@@ -1,11 +1,15 @@
 """Reductions over the rows that share a segment id."""
 
+import math
+import operator
+from itertools import dropwhile, pairwise
 from typing import Any
 
 import numpy as np
 
-from cluster.core.dtypes import Array
+from cluster.core.dtypes import STRING, Array
 from cluster.core.errors import InvalidArgumentError
+from cluster.eager.kernels._indexing import read_int, require_below
 from cluster.eager.kernels.numerics import (
     combine_rows,
     divide_toward_zero,
@@ -22,6 +26,10 @@ _TRACED: dict[np.ufunc, str] = {
     np.maximum: "max",
     np.minimum: "min",
 }
+
+
+def _limits(data: Array) -> Any:
+    return np.iinfo(data.dtype) if is_integer(data) else finfo(data.dtype)
 
 
 def _unsorted(
@@ -55,14 +63,14 @@ def unsorted_segment_sum(xp: Namespace, data: Array, ids: Array, num_segments: A
 
 @kernel("UnsortedSegmentMax")
 def unsorted_segment_max(xp: Namespace, data: Array, ids: Array, num_segments: Array) -> Any:
-    lowest = np.iinfo(data.dtype).min if is_integer(data) else finfo(data.dtype).min
-    return _unsorted(xp, data, ids, num_segments, np.maximum, lowest)
+
+    return _unsorted(xp, data, ids, num_segments, np.maximum, _limits(data).min)
 
 
 @kernel("UnsortedSegmentMin")
 def unsorted_segment_min(xp: Namespace, data: Array, ids: Array, num_segments: Array) -> Any:
-    highest = np.iinfo(data.dtype).max if is_integer(data) else finfo(data.dtype).max
-    return _unsorted(xp, data, ids, num_segments, np.minimum, highest)
+
+    return _unsorted(xp, data, ids, num_segments, np.minimum, _limits(data).max)
 
 
 @kernel("UnsortedSegmentProd")
@@ -88,17 +96,52 @@ def segment_mean(xp: Namespace, data: Array, ids: Array) -> Any:
     return means.astype(data.dtype, copy=False)
 
 
-def _sorted_extreme(combine: np.ufunc) -> Kernel:
-    def extreme(xp: Namespace, data: Array, ids: Array) -> Any:
-        result = np.zeros_like(segment_sum(np, data, ids))  # an empty segment gives zero
+def _sorted(combine: np.ufunc, empty: int) -> Kernel:
+    """`empty` is the value of a segment with no rows."""
+
+    def reduce(xp: Namespace, data: Array, ids: Array) -> Any:
+        result = np.full_like(segment_sum(np, data, ids), empty)
         present, starts = np.unique(ids, return_index=True)
-        result[present] = combine.reduceat(data, starts)
+        result[present] = combine.reduceat(data, starts, dtype=data.dtype)
         return result
 
-    return extreme
+    return reduce
+
+
+def with_segments(result: Array, num_segments: Array, empty: int) -> Array:
+    """`result`, with rows of `empty` added up to `num_segments`."""
+    count = read_int(num_segments, "num_segments")
+    if count < len(result):
+        raise InvalidArgumentError(f"num_segments is {count}, but the ids need {len(result)}")
+    rest = np.full((count - len(result), *result.shape[1:]), empty, result.dtype)
+    return np.concatenate([result, rest])
 
 
 add_kernels(
-    {"SegmentMax": _sorted_extreme(np.maximum), "SegmentMin": _sorted_extreme(np.minimum)},
+    {
+        "SegmentMax": _sorted(np.maximum, 0),
+        "SegmentMin": _sorted(np.minimum, 0),
+        "SegmentProd": _sorted(np.multiply, 1),
+    },
     host_only=True,
 )
+
+
+@kernel("UnsortedSegmentJoin", host_only=True)
+def unsorted_segment_join(
+    xp: Namespace, texts: Array, ids: Array, num_segments: Array, *, separator: str
+) -> Array:
+    count, shape = read_int(num_segments, "num_segments"), texts.shape[ids.ndim :]
+    if not texts.ndim or texts.shape[: ids.ndim] != ids.shape:
+        raise InvalidArgumentError(f"the data's shape must start with that of the ids, {ids.shape}")
+    if count < 0:
+        raise InvalidArgumentError(f"num_segments is {count}, but cannot be negative")
+    require_below(np, ids, "segment_ids", count)
+    columns, owners = texts.reshape(ids.size, math.prod(shape)).T, ids.reshape(-1)
+    order = np.argsort(owners, kind="stable")
+    bounds = np.searchsorted(owners[order], np.arange(count + 1)).tolist()
+    join, ordered = separator.encode(errors="surrogateescape").join, columns[:, order].tolist()
+    parts = (each[start:stop] for start, stop in pairwise(bounds) for each in ordered)
+    # As in TensorFlow, no separator follows the empty strings at a segment's start.
+    joined = [join(dropwhile(operator.not_, each)) for each in parts]
+    return np.array(joined, STRING).reshape(count, *shape)

@@ -1,10 +1,10 @@
-"""Sparse tensors and sets, as embedding look-ups and feature columns use them."""
+"""Ops that rearrange sparse tensors, or make them dense."""
 
 from typing import Any
 
 import numpy as np
 
-from cluster.core.dtypes import Array
+from cluster.core.dtypes import Array, Shape
 from cluster.core.errors import InvalidArgumentError
 from cluster.eager.kernels._indexing import (
     read_int,
@@ -12,34 +12,11 @@ from cluster.eager.kernels._indexing import (
     read_shape,
     require_below,
     require_scalar,
+    resolve_axis,
 )
+from cluster.eager.kernels._sparse import row_major_order, sparse_shape
 from cluster.eager.kernels.nn_inputs import require_rank, require_shape
-from cluster.eager.kernels.numerics import widen
-from cluster.eager.kernels.segments import segment_mean, segment_sum
 from cluster.eager.table import Namespace, kernel
-
-
-def _picked(data: Array, indices: Array) -> Any:
-    require_rank(1, indices=indices)
-    require_below(np, indices, "indices", len(data) if data.ndim else 0)
-    return data[indices]
-
-
-@kernel("SparseSegmentSum", host_only=True)
-def sparse_segment_sum(xp: Namespace, data: Array, indices: Array, ids: Array) -> Any:
-    return segment_sum(np, _picked(data, indices), ids)
-
-
-@kernel("SparseSegmentMean", host_only=True)
-def sparse_segment_mean(xp: Namespace, data: Array, indices: Array, ids: Array) -> Any:
-    return segment_mean(np, _picked(data, indices), ids)
-
-
-@kernel("SparseSegmentSqrtN", host_only=True)
-def sparse_segment_sqrt_n(xp: Namespace, data: Array, indices: Array, ids: Array) -> Any:
-    totals = segment_sum(np, widen(_picked(data, indices)), ids)
-    roots = np.sqrt(np.maximum(np.bincount(ids), 1)).astype(totals.dtype)
-    return (totals.T / roots).T.astype(data.dtype)
 
 
 @kernel("SparseToDense", host_only=True)
@@ -64,24 +41,6 @@ def sparse_to_dense(
         raise InvalidArgumentError("the indices must be in row-major order, without repeats")
     result.reshape(-1)[flat] = values
     return result
-
-
-@kernel("ListDiff", host_only=True)
-def list_diff(xp: Namespace, x: Array, y: Array, *, out_idx: np.dtype[Any]) -> tuple[Array, Array]:
-    require_rank(1, x=x, y=y)
-    removed = set(y.tolist())
-    kept = np.array([at for at, each in enumerate(x.tolist()) if each not in removed], out_idx)
-    return x[kept], kept
-
-
-@kernel("Bincount", host_only=True)
-def bincount(xp: Namespace, values: Array, size: Array, weights: Array) -> Array:
-    counts = np.zeros(read_int(size, "size"), weights.dtype)
-    if (values < 0).any() or (weights.size and weights.shape != values.shape):
-        raise InvalidArgumentError("no value can be negative, and weights must match the values")
-    counted = values < len(counts)
-    np.add.at(counts, values[counted], weights[counted] if weights.size else 1)
-    return counts
 
 
 @kernel("SparseReshape", host_only=True)
@@ -109,3 +68,67 @@ def fill_empty_rows(
     filled = np.concatenate([values, np.broadcast_to(default, len(added))])
     order = np.argsort(places[:, 0], kind="stable")
     return places[order], filled[order], is_empty, np.argsort(order)[: len(values)].astype(np.int64)
+
+
+@kernel("SparseFillEmptyRowsGrad", "RaggedFillEmptyRowsGrad", host_only=True)
+def fill_empty_rows_grad(xp: Namespace, places: Array, grad: Array) -> tuple[Array, Any]:
+    require_rank(1, reverse_index_map=places, grad_values=grad)
+    require_below(np, places, "reverse_index_map", len(grad))
+    return grad[places], np.delete(grad, places).sum(dtype=grad.dtype)
+
+
+@kernel("SparseReorder", host_only=True)
+def reorder(xp: Namespace, indices: Array, values: Array, sizes: Array) -> tuple[Array, Array]:
+    sparse_shape(indices, values, sizes)
+    order = row_major_order(indices)
+    return indices[order], values[order]
+
+
+@kernel("SparseConcat", host_only=True)
+def concat(
+    xp: Namespace, indices: list[Array], values: list[Array], sizes: list[Array], *, concat_dim: int
+) -> tuple[Array, ...]:
+    shapes = list(map(sparse_shape, indices, values, sizes))
+    axis = resolve_axis(concat_dim, len(shapes[0]))
+    if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
+        raise InvalidArgumentError(f"the shapes {shapes} may differ only in axis {axis}")
+    offset, moved = np.zeros_like(sizes[0]), []
+    for places, shape in zip(indices, shapes, strict=True):
+        moved.append(places + offset)
+        offset[axis] += shape[axis]
+    total = sizes[0].copy()
+    total[axis] = offset[axis]
+    return *reorder(np, np.concatenate(moved), np.concatenate(values), total), total
+
+
+def _window(indices: Array, values: Array, start: Shape, size: Shape) -> tuple[Array, ...]:
+    extent, moved = np.array(size, np.int64), indices - np.array(start, np.int64)
+    inside = ((moved >= 0) & (moved < extent)).all(axis=1)
+    return moved[inside], values[inside], extent
+
+
+@kernel("SparseSlice", host_only=True)
+def slice_(
+    xp: Namespace, indices: Array, values: Array, sizes: Array, start: Array, size: Array
+) -> tuple[Array, ...]:
+    shape = sparse_shape(indices, values, sizes)
+    first, wanted = read_shape(start, "start", len(shape)), read_shape(size, "size", len(shape))
+    ends = zip(shape, first, wanted, strict=True)
+    return _window(indices, values, first, tuple(max(min(n, end - at), 0) for end, at, n in ends))
+
+
+@kernel("SparseSplit", host_only=True)
+def split(
+    xp: Namespace, split_dim: Array, indices: Array, values: Array, sizes: Array, *, num_split: int
+) -> Any:
+    shape = sparse_shape(indices, values, sizes)
+    axis = resolve_axis(read_int(split_dim, "split_dim"), len(shape))
+    if num_split > shape[axis]:
+        raise InvalidArgumentError(f"cannot split a size of {shape[axis]} into {num_split} parts")
+    width, longer = divmod(shape[axis], num_split)
+    start, size, parts = [0] * len(shape), list(shape), []
+    for part in range(num_split):
+        size[axis] = width + (part < longer)
+        parts.append(_window(indices, values, tuple(start), tuple(size)))
+        start[axis] += size[axis]
+    return tuple(zip(*parts, strict=True))

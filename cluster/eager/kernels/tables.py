@@ -88,7 +88,7 @@ def _table(resources: ResourceManager, handle: Handle) -> Table:
     return table
 
 
-def _creating(*, is_mutable: bool, value_shape: Shape = ()) -> Kernel:
+def creating(*, is_mutable: bool, value_shape: Shape = ()) -> Kernel:
     def create(
         xp: Namespace,
         *,
@@ -114,7 +114,7 @@ def _creating(*, is_mutable: bool, value_shape: Shape = ()) -> Kernel:
 
 
 add_kernels(
-    {"HashTableV2": _creating(is_mutable=False), "MutableHashTableV2": _creating(is_mutable=True)},
+    {"HashTableV2": creating(is_mutable=False), "MutableHashTableV2": creating(is_mutable=True)},
     host_only=True,
 )
 
@@ -132,7 +132,7 @@ def table_of_tensors(
 ) -> Any:
     if len(shape := known(value_shape)) != 1:
         raise InvalidArgumentError(f"value_shape must be that of a vector, not {shape}")
-    return _creating(is_mutable=True, value_shape=shape)(
+    return creating(is_mutable=True, value_shape=shape)(
         xp,
         container=container,
         shared_name=shared_name,

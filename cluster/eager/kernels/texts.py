@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,15 @@ import numpy as np
 from cluster.core.dtypes import STRING, Array
 from cluster.core.errors import InvalidArgumentError, UnimplementedError
 from cluster.eager.kernels._fingerprint import fingerprint
+from cluster.eager.kernels._hashes import murmur, siphash
 from cluster.eager.kernels._indexing import require_scalar, resolve_axis
 from cluster.eager.kernels._number_text import parse_number
 from cluster.eager.kernels.examples import sparse_rows
 from cluster.eager.kernels.nn_inputs import require_rank
 from cluster.eager.kernels.numerics import require_same_shape
 from cluster.eager.kernels.patterns import compile_pattern
-from cluster.eager.table import Namespace, kernel
+from cluster.eager.kernels.strings import read_text
+from cluster.eager.table import Namespace, add_kernels, kernel
 
 
 def _each(function: Callable[[Any], Any], values: Array, dtype: Any = STRING) -> Array:
@@ -30,14 +33,20 @@ def _decoded(text: bytes) -> str:
         raise UnimplementedError(f"{text[:40]!r} is not UTF-8: convert it first") from None
 
 
-@kernel("StringLower", host_only=True)
-def lower(xp: Namespace, texts: Array, *, encoding: str) -> Array:
+def _change_case(name: str, xp: Namespace, texts: Array, *, encoding: str) -> Array:
     if encoding not in ("", "utf-8"):
         raise InvalidArgumentError(f"the encoding must be empty or 'utf-8', not {encoding!r}")
     if not encoding:
-        return _each(bytes.lower, texts)
+        return _each(getattr(bytes, name), texts)
+    change = getattr(str, name)
     # With an encoding, TensorFlow stops at the first NUL.
-    return _each(lambda text: _decoded(text.partition(b"\0")[0]).lower().encode(), texts)
+    return _each(lambda text: change(_decoded(text.partition(b"\0")[0])).encode(), texts)
+
+
+add_kernels(
+    {"StringLower": partial(_change_case, "lower"), "StringUpper": partial(_change_case, "upper")},
+    host_only=True,
+)
 
 
 @kernel("StringStrip", host_only=True)
@@ -60,6 +69,32 @@ def to_number(xp: Namespace, texts: Array, *, out_type: np.dtype[Any]) -> Array:
 @kernel("StringToHashBucketFast", host_only=True)
 def to_bucket(xp: Namespace, texts: Array, *, num_buckets: int) -> Array:
     return _each(lambda text: fingerprint(text) % num_buckets, texts, np.int64)
+
+
+@kernel("StringToHashBucket", host_only=True)
+def to_bucket_by_murmur(xp: Namespace, texts: Array, *, num_buckets: int) -> Array:
+    return _each(lambda text: murmur(text) % num_buckets, texts, np.int64)
+
+
+@kernel("StringToHashBucketStrong", host_only=True)
+def to_bucket_by_key(
+    xp: Namespace, texts: Array, *, num_buckets: int, key: tuple[int, ...]
+) -> Array:
+    if len(key) != 2:
+        raise InvalidArgumentError(f"the key must have 2 elements, not {len(key)}")
+    return _each(lambda text: siphash(key, text) % num_buckets, texts, np.int64)
+
+
+@kernel("Fingerprint", host_only=True)
+def fingerprint_rows(xp: Namespace, data: Array, method: Array) -> Array:
+    if read_text(method, "method") != "farmhash64" or not data.ndim:
+        raise InvalidArgumentError("the method must be 'farmhash64', and the data not a scalar")
+    rows = data.reshape(len(data), math.prod(data.shape[1:]))
+    if data.dtype == STRING:
+        rows = _each(fingerprint, rows, "<u8")
+    if data.dtype != STRING or rows.shape[1] != 1:
+        rows = np.array([fingerprint(row.tobytes()) for row in rows], "<u8")
+    return rows.view(np.uint8).reshape(len(data), 8)
 
 
 @kernel("StringSplit", host_only=True)
@@ -119,6 +154,14 @@ def regex_replace(
         return "".join([*pieces, text[max(done, 0) :]]).encode(errors="surrogateescape")
 
     return _each(replace, texts)
+
+
+@kernel("RegexReplace", host_only=True)
+def regex_replace_by_inputs(
+    xp: Namespace, texts: Array, pattern: Array, rewrite: Array, *, replace_global: bool
+) -> Array:
+    old, new = read_text(pattern, "pattern"), read_text(rewrite, "rewrite")
+    return regex_replace(np, texts, pattern=old, rewrite=new, replace_global=replace_global)
 
 
 @kernel("AsString", host_only=True)

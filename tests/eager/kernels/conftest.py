@@ -158,3 +158,19 @@ def check_op():
 
 def has_strings(inputs):
     return any(has_strings(x) if isinstance(x, list) else x.dtype.kind == "O" for x in inputs)
+
+
+@pytest.fixture
+def compare():
+    def check(op, inputs, *, rtol=0, **attrs):
+        """One call must give TensorFlow's outputs, or its error."""
+        inputs = nested(np.asarray, inputs)
+        expected = run_tensorflow(op, inputs, attrs)
+        actual = run_kernel(Context(), op, inputs, attrs)
+        if not rtol:
+            assert is_same(actual, expected), (actual, expected)
+            return
+        for ours, theirs in zip(actual, expected, strict=True):
+            np.testing.assert_allclose(ours, theirs, rtol, strict=True)
+
+    return check
