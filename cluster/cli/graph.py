@@ -46,22 +46,24 @@ def show(
     from cluster.cli.graph_dot import picture
     from cluster.graph.codec import decode
     from cluster.graph.running import missing_kernels
+    from cluster.graph.running.coverage import obstacles
     from cluster.graph.running.feeds import find_feed
     from cluster.graph.running.pruning import PLACEHOLDERS
 
     if dot and json:
         raise InvalidArgumentError("--dot and --json are two forms of output: give one")
-    g = _load(path, tags)
+    g = _load(path, tags, allow_custom_ops=True)
     module = decode(g.graph_def)
     missing = missing_kernels(module)
     if dot:
         print(picture(module, missing))
         return
+    census = _census(g)
     used = {source for node in module.main.nodes.values() for source in node.sources()}
     report = {
         "path": path,
         "tags": g.tags,
-        **_census(g),
+        **census,
         "checkpoint": g.restore and g.restore.prefix,
         "assets": sorted(set(g.assets.values())),
         "init_ops": g.init_ops,
@@ -79,6 +81,8 @@ def show(
         },
         "ends": [name for name in module.main.nodes if name not in used],
         "missing_kernels": {op: list(missing[op]) for op in sorted(missing)},
+        "fallback_obstacles": obstacles(missing),
+        "custom_ops": [op for op in census["ops"] if not module.knows(op)],
     }
     print(dumps(report) if json else graph_text.overview(report))
 
@@ -211,11 +215,11 @@ def run(
         print(graph_text.results(found, output))
 
 
-def _load(path: str, tags: list[str] | None) -> "Graph":
+def _load(path: str, tags: list[str] | None, *, allow_custom_ops: bool = False) -> "Graph":
     from cluster.graph.files import load
 
     with _saying_warnings():
-        return load(path, tags or None)
+        return load(path, tags or None, allow_custom_ops=allow_custom_ops)
 
 
 @contextmanager

@@ -21,6 +21,8 @@ def overview(report: Report) -> str:
         lines.append(f"Assets: {some(report['assets'])}")
     if report["init_ops"]:
         lines.append(f"Init ops: {some(report['init_ops'])}")
+    if report["custom_ops"]:
+        lines.append(f"Custom ops: {some(report['custom_ops'])}")
     for name, signature in report["signatures"].items():
         lines += ["", f"Signature {name}"]
         lines += _indented(
@@ -37,8 +39,12 @@ def overview(report: Report) -> str:
         lines.append(f"  Nothing reads {some(report['ends'], 10)}." if report["ends"] else "")
     lines += ["", "Ops", *_indented((op, f"{n:,}") for op, n in report["ops"].items()), ""]
     if missing := report["missing_kernels"]:
-        lines.append("Would not run, for want of a kernel (`graph run --fallback tf` may help)")
-        lines += _indented((op, some(nodes, 3)) for op, nodes in missing.items())
+        blocked = report["fallback_obstacles"]
+        if rows := [(op, some(missing[op], 3)) for op in missing if op not in blocked]:
+            lines += ["No kernel, so these need `graph run --fallback tf`", *_indented(rows)]
+        if blocked:
+            lines.append("No kernel, and the fallback cannot run these")
+            lines += _indented((op, some(missing[op], 3), why) for op, why in blocked.items())
     else:
         lines.append("Every op has a kernel.")
     return plain_text(lines)

@@ -12,6 +12,7 @@ from cluster.core.dtypes import Opaque, as_array, name_of
 from cluster.core.errors import InvalidArgumentError, UnimplementedError
 from cluster.eager import splitting
 from cluster.eager.call import Call, Runner
+from cluster.eager.fallback import obstacle
 from cluster.eager.pool import Pool
 from cluster.eager.resources import ResourceManager
 from cluster.eager.signature import Signature
@@ -68,6 +69,11 @@ class Handlers:
         for _, handler in self._chain:
             if (runner := handler(call, resources)) is not None:
                 return runner
+        if reason := obstacle(call.name, call):
+            raise UnimplementedError(
+                f"podslice has no kernel for {call.name}, and cannot run it through TensorFlow, "
+                f"since {reason}: use other ops, or give it a kernel with Context.add_op"
+            )
         raise UnimplementedError(
             f"podslice has no kernel for {call.name}: to run it through TensorFlow, use "
             'Context(fallback="tf"), or `context: {fallback: tf}` in the launch file; '

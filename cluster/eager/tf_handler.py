@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from cluster.core import errors
-from cluster.core.dtypes import STRING, Opaque, to_code
+from cluster.core.dtypes import STRING, to_code
 from cluster.core.errors import FailedPreconditionError, InvalidArgumentError, UnimplementedError
 from cluster.eager.attrs import Attr
 from cluster.eager.call import Call, Runner
+from cluster.eager.fallback import state_needed
 
 _OTHER_ERRORS = {
     "OutOfRangeError": InvalidArgumentError,
@@ -60,19 +61,11 @@ def _import(op: str) -> Any:
 
 
 def _refuse_state(call: Call) -> None:
-    signature = call.signature
-    if any(type(dtype) is Opaque for dtype in (*call.input_dtypes, *call.output_dtypes)):
-        needs = "TensorFlow's own resources or variants"
-    elif any(arg.is_ref for arg in (*signature.inputs, *signature.outputs)):
-        needs = "TensorFlow's own reference variables"
-    elif any("func" in attr.kind and call.attrs[name] for name, attr in signature.attrs.items()):
-        needs = "TensorFlow's own functions"
-    else:
-        return
-    raise UnimplementedError(
-        f'podslice has no kernel for {call.name}, and the fallback "tf" passes only arrays, while '
-        f"this op needs {needs}: use other ops, or give it a kernel with Context.add_op"
-    )
+    if needs := state_needed(call.signature, call):
+        raise UnimplementedError(
+            f'podslice has no kernel for {call.name}, and the fallback "tf" passes only arrays, '
+            f"while this op needs {needs}: use other ops, or give it a kernel with Context.add_op"
+        )
 
 
 def _attribute(tf: Any, attr: Attr, value: Any) -> Any:

@@ -40,10 +40,13 @@ _FORMATS = (  # the first match wins
 )
 
 
-def load(path: PathLike, tags: str | Iterable[str] | None = None) -> Graph:
+def load(
+    path: PathLike, tags: str | Iterable[str] | None = None, *, allow_custom_ops: bool = False
+) -> Graph:
     """Reads and checks a GraphDef, a MetaGraphDef or a SavedModel's folder. Nothing runs.
 
     `tags` chooses among a SavedModel's MetaGraphs: by default its only one, or else `serve`.
+    With `allow_custom_ops`, a graph with ops that TensorFlow lacks loads too, to be inspected.
     """
     path = as_path(path)
     wanted = None if tags is None else {tags} if isinstance(tags, str) else set(tags)
@@ -56,7 +59,7 @@ def load(path: PathLike, tags: str | Iterable[str] | None = None) -> Graph:
         if wanted is not None and wanted != set(g.tags):
             raise errors.NotFoundError(f"{path} has the tags {g.tags}, not {sorted(wanted)}")
     try:
-        verify(decode(g.graph_def))
+        verify(decode(g.graph_def), allow_custom_ops=allow_custom_ops)
         _ = meta.assets(g._meta), g.assets
     except errors.Error as error:
         raise type(error)(f"{path}: {error}") from None

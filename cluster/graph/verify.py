@@ -26,7 +26,7 @@ _CALLS: dict[str, dict[str, tuple[str, str | None]]] = {
 _Outputs = dict[str, list[Output]]  # of the nodes whose outputs can be known
 
 
-def verify(module: Module) -> None:
+def verify(module: Module, *, allow_custom_ops: bool = False) -> None:
     """Raises unless the graph is legal and its constants fit in memory.
 
     A missing op or function is a NotFoundError, and any other fault an InvalidArgumentError.
@@ -34,7 +34,7 @@ def verify(module: Module) -> None:
     _check_memory(module)
     for body in module.bodies():
         try:
-            _verify_body(module, body)
+            _verify_body(module, body, allow_custom_ops or body is not module.main)
         except (InvalidArgumentError, NotFoundError) as error:
             if body is module.main:
                 raise
@@ -55,7 +55,7 @@ def _check_memory(module: Module) -> None:
         require_memory(total, f"the constants, of which {node} in {body} is the largest,")
 
 
-def _verify_body(module: Module, body: Body) -> None:
+def _verify_body(module: Module, body: Body, allow_custom_ops: bool) -> None:
     is_generic = body.proto is not None and bool(body.proto.signature.attr)
     outputs: _Outputs = {}
     parameters: _Outputs = {}
@@ -66,7 +66,7 @@ def _verify_body(module: Module, body: Body) -> None:
             if source not in body.nodes:
                 raise InvalidArgumentError(f"{node} has the input {source!r}, which is no node")
         # A generic function's types come from its caller.
-        if is_generic or (body is not module.main and not module.knows(node.op)):
+        if is_generic or (allow_custom_ops and not module.knows(node.op)):
             continue
         _check_attrs(module, node)
         try:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from cluster.core.errors import NotFoundError, UnimplementedError
+from cluster.eager.fallback import obstacle
 from cluster.eager.signature import is_op
 from cluster.eager.table import row_of
 from cluster.graph.codec import parse_port
@@ -39,18 +40,34 @@ def label(body: Body, node: Node) -> str:
     return f"{node.name}@{body.name}" if body.name else node.name
 
 
+def obstacles(ops: Iterable[str]) -> dict[str, str]:
+    """Why the fallback cannot run each of these ops. Those that it can run are left out."""
+    return {op: reason for op in ops if (reason := obstacle(op))}
+
+
 def refusal(missing: Mapping[str, Sequence[str]], has_fallback: bool) -> UnimplementedError:
+    blocked = obstacles(missing)
     lines = [
         f"  {op}: {', '.join(map(repr, nodes[:3]))}"
         + (f" and {len(nodes) - 3:,} more" if len(nodes) > 3 else "")
+        + (f" ({blocked[op]})" if op in blocked else "")
         for op, nodes in sorted(missing.items())
     ]
-    cure = (
-        'The fallback "tf" passes only arrays, so give each a kernel with Context.add_op'
-        if has_fallback
-        else 'To run them through TensorFlow, give the session a Context(fallback="tf"); '
-        "or give each a kernel with Context.add_op"
-    )
+    others = sorted(missing.keys() - blocked.keys())
+    if has_fallback:
+        cure = 'The fallback "tf" passes only arrays, so give each a kernel with Context.add_op'
+    elif not others:
+        cure = "Use other ops, or give each a kernel with Context.add_op"
+    elif blocked:
+        cure = (
+            f'Give each a kernel with Context.add_op. A Context(fallback="tf") would run only '
+            f"{', '.join(others)}"
+        )
+    else:
+        cure = (
+            'To run them through TensorFlow, give the session a Context(fallback="tf"); '
+            "or give each a kernel with Context.add_op"
+        )
     return UnimplementedError(
         "\n".join(["nothing ran, because podslice has no kernel for these ops:", *lines, cure])
     )
