@@ -63,13 +63,11 @@ def unsorted_segment_sum(xp: Namespace, data: Array, ids: Array, num_segments: A
 
 @kernel("UnsortedSegmentMax")
 def unsorted_segment_max(xp: Namespace, data: Array, ids: Array, num_segments: Array) -> Any:
-
     return _unsorted(xp, data, ids, num_segments, np.maximum, _limits(data).min)
 
 
 @kernel("UnsortedSegmentMin")
 def unsorted_segment_min(xp: Namespace, data: Array, ids: Array, num_segments: Array) -> Any:
-
     return _unsorted(xp, data, ids, num_segments, np.minimum, _limits(data).max)
 
 

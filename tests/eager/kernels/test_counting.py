@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
+from cluster import graph
 from cluster.core import errors
+from cluster.core.protos.graph_pb2 import GraphDef
 from cluster.eager.context import Context
 
 REALS = (np.float32, np.float64, np.int32, np.int64)
@@ -148,6 +150,20 @@ def test_scatter_into_a_variable(name):
         "ResourceGatherNd", [ours, [[0], [1], [2], [3]]], {"dtype": "float32"}
     )
     np.testing.assert_array_equal(found.numpy(), theirs.numpy(), strict=True)
+
+
+def test_scatter_into_a_ref_variable():
+    tf = pytest.importorskip("tensorflow")
+    with tf.Graph().as_default() as built, tf.compat.v1.Session() as session:
+        variable = tf.compat.v1.Variable(ROWS, use_resource=False, name="v")
+        scattered = tf.compat.v1.scatter_nd_sub(variable, [[3, 1], [3, 1]], [2.0, 5.0])
+        session.run(variable.initializer)
+        expected = session.run(scattered)
+    g = graph.Graph(GraphDef.FromString(built.as_graph_def().SerializeToString()))
+    for each in (g, graph.upgrade(g)):
+        with graph.Session(each) as session:
+            session.run(["v/Assign"], {})
+            np.testing.assert_array_equal(session.run(scattered.name), expected, strict=True)
 
 
 IMAGES = np.arange(32, dtype=np.float32).reshape(4, 2, 2, 2)
