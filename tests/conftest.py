@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 from cluster import start
+from cluster.eager.table import row_of
 
 
 @pytest.fixture
@@ -84,3 +85,14 @@ def _ctrl_c_reaches_children():
     """A shell starts background commands with SIGINT ignored, and their children inherit that."""
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture
+def without_kernels(monkeypatch):
+    """Takes some ops' kernels away, for tests of what happens to an op that has none."""
+
+    def remove(*ops):
+        for op in ops:
+            monkeypatch.setattr(row_of(op), "kernel", None)
+
+    return remove

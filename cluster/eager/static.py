@@ -17,7 +17,8 @@ _OPS_BY_INPUTS = {
     "dims": "Fill",
     "fft_length": "IRFFT IRFFT2D IRFFT3D RFFT RFFT2D RFFT3D",
     "fft_length axes": "FFTND IFFTND IRFFTND RFFTND",
-    "filter_sizes": "Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter",
+    "filter_sizes": "Conv2DBackpropFilter Conv3DBackpropFilterV2 "
+    "DepthwiseConv2dNativeBackpropFilter",
     "input_sizes": "Conv2DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInput",
     "k": "InTopKV2 MatrixDiagPartV2 MatrixDiagPartV3 MatrixSetDiagV2 MatrixSetDiagV3 TopKV2",
     "k num_rows num_cols": "MatrixDiagV2 MatrixDiagV3",

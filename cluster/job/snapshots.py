@@ -77,8 +77,8 @@ class RaySnapshotStore(SnapshotStore):
         found, hosts = super().find(directory)
         beside = {host.node: host.actor for host in self._hosts}
         for _, copies in (share for snapshot in found for share in snapshot.shares):
-            assert isinstance(copy := copies[0], StoredCopy)
-            copies[0] = replace(copy, beside=beside.get(copy.node))
+            assert isinstance(copies[0], StoredCopy)
+            copies[0] = replace(copies[0], beside=beside.get(copies[0].node))
         return found, hosts
 
     def keep(self, spec: DirectorySpec, step: int, sizes: Sequence[int]) -> None:

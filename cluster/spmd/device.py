@@ -206,6 +206,8 @@ class MeshDevice(CustomDevice):
         # An op that a rule runs is part of the user's, and has its lineage.
         if not replicas.is_needed or op.call.has_opaque or thread.lineage is not None:
             return self._execute(op)
+        if op.name == "DTensorShardedPrefix":  # its mesh names each host's own devices
+            return self._execute(op)
         lineages = [
             t._value.lineage if t._owner is self else replicas.note_tensor(_operand_of(op.name), t)
             for t in op.inputs

@@ -50,6 +50,11 @@ def _models(tmp_path, monkeypatch):
     np.savez("in.npz", values=X, flip=True)
 
 
+@pytest.fixture(autouse=True)
+def _one_op_has_no_kernel(without_kernels):
+    without_kernels("BesselJ0")
+
+
 def command(line, status=0):
     result = CliRunner().invoke(app, ["graph", *line.split()], catch_exceptions=False)
     assert result.exit_code == status, result.output

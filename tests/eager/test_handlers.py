@@ -89,7 +89,8 @@ def test_a_users_gradient_is_called_once_and_checked():
         derive([ctx.tensor(X), ctx.tensor(X)])
 
 
-def test_without_the_fallback_the_error_names_op_and_cure():
+def test_without_the_fallback_the_error_names_op_and_cure(without_kernels):
+    without_kernels("Zeta")
     with pytest.raises(errors.UnimplementedError, match=r'Zeta.*fallback="tf"'):
         Context().execute("Zeta", [X, X])
 
@@ -102,10 +103,10 @@ ctx = Context(fallback="tf")
 ctx.execute("Mul", [1, 2])
 assert not {"tensorflow", "threadpoolctl"} & set(sys.modules)
 sys.modules["tensorflow"] = None
-ctx.execute("Zeta", [2.0, 1.0])
+ctx.execute("SoftsignGrad", [2.0, 1.0])
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "FailedPreconditionError: Zeta" in done.stderr
+    assert "FailedPreconditionError: SoftsignGrad" in done.stderr
     assert "podslice[tf]" in done.stderr
 
 
@@ -131,7 +132,8 @@ def test_values_and_attributes_reach_tensorflow(name, inputs, attrs, expected):
     assert tuple(each.dtype for each in outputs) == call.output_dtypes
 
 
-def test_tensorflows_errors_become_ours(tmp_path):
+def test_tensorflows_errors_become_ours(tmp_path, without_kernels):
+    without_kernels("Zeta")
     ctx = Context(fallback="tf")
     with pytest.raises(errors.InvalidArgumentError, match=r"Zeta on shapes \(2,\), \(3,\)"):
         ctx.execute("Zeta", [X, [1.0, 2.0, 3.0]])
@@ -141,7 +143,9 @@ def test_tensorflows_errors_become_ours(tmp_path):
         ctx.execute("FIFOQueueV2", [], {"component_types": ["float32"]})
 
 
-def test_the_fallback_and_a_new_op_work_on_the_mesh():
+def test_the_fallback_and_a_new_op_work_on_the_mesh(without_kernels):
+    without_kernels("Zeta")
+
     def program(worker):
         ctx, x = worker.context, worker.distribute(2 * X, ("x",))
         ctx.add_op("Cube", lambda x: x**3, inputs=1)

@@ -215,13 +215,11 @@ def test_too_many_replicas_are_refused_with_both_numbers(graphs, thread_job):
     ("function", "message"),
     [
         (
-            lambda x: tf.cond(
-                x[0, 0] == X[5, 0, 0], lambda: x, lambda: v1.tpu.cross_replica_sum(x)
-            ),
+            lambda x: tf.cond(is_fifth(x), lambda: x, lambda: v1.tpu.cross_replica_sum(x)),
             "replica 5 has finished.*same cross-replica ops",
         ),
         (
-            lambda x: v1.tpu.cross_replica_sum(tf.gather(x, 9 * int_of(x[0, 0] == X[5, 0, 0]))),
+            lambda x: v1.tpu.cross_replica_sum(tf.gather(x, 9 * tf.cast(is_fifth(x), tf.int32))),
             r"9.*not in \[0, 4\)",
         ),
         (lambda x: v1.tpu.cross_replica_sum(x, [[0, 1]]), "names each of the 8 replicas once"),
@@ -239,8 +237,8 @@ def test_replicas_that_part_ways_raise_on_every_host(thread_job, function, messa
     assert threading.active_count() < threads + 8
 
 
-def int_of(condition):
-    return tf.cast(condition, tf.int32)
+def is_fifth(x):
+    return tf.equal(x[0, 0], X[5, 0, 0])
 
 
 @pytest.fixture(scope="module")
@@ -297,8 +295,12 @@ def test_an_empty_queue_has_a_deadline(fed, monkeypatch, fetch, queue):
 def test_a_saved_model_for_tpus_with_a_partitioned_call(tmp_path):
     with tf.Graph().as_default(), v1.Session() as session:
         w, x = variable("w", np.float32(3)), v1.placeholder(tf.float32, [2])
-        serve = tf.function(lambda x: v1.tpu.rewrite(lambda x: x * w, [x]))
-        serve = serve.get_concrete_function(x)
+
+        @tf.function
+        def served(x):
+            return v1.tpu.rewrite(lambda x: x * w, [x])
+
+        serve = served.get_concrete_function(x)
         serve.add_to_graph()
         session.run(w.initializer)
         [y] = tf.raw_ops.TPUPartitionedCall(

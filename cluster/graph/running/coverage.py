@@ -11,6 +11,7 @@ from cluster.graph.ir import Body, Module, Node
 from cluster.graph.running.functions import Callee, callees, effects
 from cluster.graph.running.plan import kind_of
 from cluster.graph.running.pruning import prune
+from cluster.graph.tpu.clusters import OUTLINED_OPS
 
 
 def missing_kernels(module: Module, fetches: Iterable[str] | None = None) -> dict[str, list[str]]:
@@ -25,7 +26,8 @@ def missing_kernels(module: Module, fetches: Iterable[str] | None = None) -> dic
     bodies = [prune(main, (), (), names)]
     for body in bodies:  # grows on the way
         for node in body.nodes.values():
-            if kind_of(module, node) == "op" and not (is_op(node.op) and row_of(node.op).kernel):
+            is_op_of_its_own = kind_of(module, node) == "op" and node.op not in OUTLINED_OPS
+            if is_op_of_its_own and not (is_op(node.op) and row_of(node.op).kernel):
                 missing.setdefault(node.op, {})[label(body, node)] = None
             for callee in callees(module, node):
                 if (callee := callee._replace(attrs=())) not in seen:

@@ -15,6 +15,7 @@ from cluster.graph.ir import ARG, Body, Module, Node, Port
 CALLERS: dict[str, tuple[str, tuple[str, ...]]] = {
     "PartitionedCall": ("call", ("f",)),
     "StatefulPartitionedCall": ("call", ("f",)),
+    "TPUPartitionedCall": ("call", ("f",)),
     "_TPUReplicate": ("replicate", ("computation",)),
     "If": ("if", ("then_branch", "else_branch")),
     "StatelessIf": ("if", ("then_branch", "else_branch")),

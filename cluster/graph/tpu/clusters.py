@@ -16,6 +16,7 @@ from cluster.graph.order import ancestors, in_order
 
 TPU_TAG, REPLICATE = "_tpu_replicate", "_TPUReplicate"
 _METADATA, _INPUT, _OUTPUT = "TPUReplicateMetadata", "TPUReplicatedInput", "TPUReplicatedOutput"
+OUTLINED_OPS = (_METADATA, _INPUT, _OUTPUT)  # which so need no kernel
 _COPIED_ATTRS = ("num_replicas", "num_cores_per_replica", "topology", "device_assignment")
 
 

@@ -1,4 +1,4 @@
-"""A TPU cluster as one XLA program: its function is mapped over the replicas, with XLA's collectives."""
+"""A TPU cluster as one XLA program: its function, mapped over the replicas."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial

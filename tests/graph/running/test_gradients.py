@@ -103,7 +103,7 @@ def through_a_function_with_its_own_gradient(g):
         (through_a_function_with_its_own_gradient, "'y'.*custom gradient"),
         (lambda g: g.add("y", "Floor", "x", _gradient_op_type="Identity"), "custom gradient"),
         (lambda g: g.add("y", "PreventGradient", "x", message="frozen"), "frozen"),
-        (lambda g: g.add("y", "Lgamma", "x"), "Lgamma has no gradient"),  # on the fallback
+        (lambda g: g.add("y", "Lgamma", "x"), "Lgamma has no gradient"),
     ],
 )
 def test_what_has_no_gradient_is_refused(g, build, reason):

@@ -86,7 +86,8 @@ def test_one_output_among_several_may_be_fed(g):
     assert session.run("y:0", {"parts:0": 7, "parts:1": 3}) == 4
 
 
-def test_all_missing_kernels_are_listed_before_anything_runs(g):
+def test_all_missing_kernels_are_listed_before_anything_runs(g, without_kernels):
+    without_kernels("Zeta", "Igamma")
     g.function("f", ["a"], "inner:z:0").add("inner", "Zeta", "a", "a")
     g.variable("v", 1)
     g.add("outer", "Igamma", "v/init", g.call("call", "f", "v/init"))
