@@ -46,7 +46,7 @@ def ordinal_selector(xp: Namespace) -> Array:
     return np.zeros(1, np.int32)
 
 
-@kernel("GuaranteeConst", "XlaSharding")
+@kernel("XlaSharding")
 def unchanged(xp: Namespace, value: Array) -> Array:
     return value
 

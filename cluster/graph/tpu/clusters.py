@@ -118,7 +118,7 @@ class _Outliner:
         args = self._proto.signature.input_arg
         name = _unused(f"argument_{len(args)}", self._nodes)
         self._function.add(Node.new(name, ARG, T=dtype, index=len(args)))
-        args.add(name=name, type=dtypes.to_code(dtype))  # type: ignore[arg-type]
+        args.add(name=name, type=dtypes.to_code(dtype))
         return Port(name)
 
     def _spread(self, source: Node) -> list[Port]:
@@ -139,7 +139,7 @@ class _Outliner:
         types, places = list(map(self._dtype, results)), {p: at for at, p in enumerate(results)}
         for at, dtype in enumerate(types):
             code = dtypes.to_code(dtype)
-            self._proto.signature.output_arg.add(name=f"result_{at}", type=code)  # type: ignore[arg-type]
+            self._proto.signature.output_arg.add(name=f"result_{at}", type=code)
 
         def redirected(port: Port, reader: object) -> Port:
             if port in places and replicas > 1:
@@ -150,7 +150,8 @@ class _Outliner:
             return Port(self._name, places[port]) if port in places else port
 
         for node in readers:
-            if node.op == _OUTPUT and (at := places.get(node.inputs[0])) is not None:
+            if node.op == _OUTPUT and node.inputs[0] in places:
+                at = places[node.inputs[0]]
                 if node.get("num_replicas") != replicas:
                     raise InvalidArgumentError(f"{node} is not for {replicas} replicas")
                 node.op = "IdentityN"

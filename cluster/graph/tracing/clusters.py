@@ -70,7 +70,7 @@ class CompiledCluster:
         self._plan, self._own_inputs, self._devices = plan, own_inputs, devices
         self._mesh = jax.sharding.Mesh(np.array(devices), (AXIS,))
         self._messages: list[str] = []
-        self._run = jax.jit(self._trace, static_argnums=(0, 1))
+        self._run: Any = jax.jit(self._trace, static_argnums=(0, 1))
         nodes = (node for each in planner.functions.values() for node in each.body.nodes.values())
         is_seeded = any(node.get("seed") or node.get("seed2") for node in nodes)
         self._seed, self._calls = 0 if is_seeded else None, 0

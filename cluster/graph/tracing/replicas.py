@@ -69,7 +69,7 @@ def replicate(
 
     split, whole = PartitionSpec(AXIS), PartitionSpec()  # type: ignore[no-untyped-call]
     mesh = Mesh(np.array(cluster.devices), (AXIS,))
-    specs = {"in_specs": (split, whole, whole), "out_specs": split}
+    specs: dict[str, Any] = {"in_specs": (split, whole, whole), "out_specs": split}
     done: Replicated = jax.shard_map(on_device, mesh=mesh, check_vma=False, **specs)(
         own, traced, key
     )
@@ -145,7 +145,7 @@ class _ReplicaTracer(Tracer):
         if self._cluster.devices:
             return _NATIVE[type(collective)](collective, value)
         # `vmap` has no groups.
-        values = dict(enumerate(jax.lax.all_gather(value, AXIS)))  # type: ignore[no-untyped-call]
+        values = dict(enumerate(jax.lax.all_gather(value, AXIS)))
         results = [collective.result(jnp, values, replica) for replica in values]
         return jnp.stack(results)[jax.lax.axis_index(AXIS)]
 

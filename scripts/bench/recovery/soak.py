@@ -53,10 +53,10 @@ def train(worker: Any, folder: Path, last: int | None) -> int:
         worker.report(step, mean=mean)
         if last is None:
             worker.checkpoints.snapshot(step, state)
-            time.sleep(0.05)
+            time.sleep(0.3)
             if worker.broadcast((folder / "enough").exists()):
                 last = step
-        if step % 25 == 0 or step == last:
+        if step % 10 == 0 or step == last:
             worker.checkpoints.save(step, state)
     return step
 
