@@ -27,6 +27,7 @@ from cluster.core.errors import UnavailableError
 from cluster.job import ray_keeper
 
 _START_SECONDS = 180.0
+_MORE_TRIES = 2
 _STOP_SECONDS = 15.0
 _CONNECT_SECONDS = 5.0
 _ANSWER_SECONDS = 300.0
@@ -193,10 +194,18 @@ def _serve(channel: socket.socket, folder: Path) -> None:
         else:
             # Ray works out a node's accelerators in the process that starts it.
             with _environment(request.get("env", {})):
-                node = _start_node(folder, next(iter(nodes.values()), None), request["add"])
+                node = _start_patiently(folder, next(iter(nodes.values()), None), request["add"])
             nodes[node.node_id] = node
             reply = {"node": node.node_id, "address": node.address, "job_server": node.webui_url}
         channel.sendall(json.dumps(reply).encode() + b"\n")
+
+
+def _start_patiently(folder: Path, head: Any, options: dict[str, Any]) -> Any:
+    """Ray gives a further node a fixed time to start, which a busy machine can miss."""
+    for _ in range(0 if head is None else _MORE_TRIES):
+        with suppress(Exception):  # the last try says why
+            return _start_node(folder, head, options)
+    return _start_node(folder, head, options)
 
 
 def _start_node(folder: Path, head: Any, options: dict[str, Any]) -> Any:

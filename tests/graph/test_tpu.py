@@ -8,6 +8,7 @@ import pytest
 
 from cluster import Context, Topology, checkpoint, errors, graph
 from cluster.core.protos.graph_pb2 import GraphDef
+from cluster.core.protos.saved_model_pb2 import SavedModel
 from cluster.eager.tpu import TpuSystem
 from cluster.layout import Layout
 
@@ -293,7 +294,7 @@ def test_an_empty_queue_has_a_deadline(fed, monkeypatch, fetch, queue):
 
 
 def test_a_saved_model_for_tpus_with_a_partitioned_call(tmp_path):
-    with tf.Graph().as_default(), v1.Session() as session:
+    with tf.Graph().as_default() as made:
         w, x = variable("w", np.float32(3)), v1.placeholder(tf.float32, [2])
 
         @tf.function
@@ -302,17 +303,22 @@ def test_a_saved_model_for_tpus_with_a_partitioned_call(tmp_path):
 
         serve = served.get_concrete_function(x)
         serve.add_to_graph()
-        session.run(w.initializer)
+        saver = v1.train.Saver()
         [y] = tf.raw_ops.TPUPartitionedCall(
             args=[x, *serve.captured_inputs],
             device_ordinal=tf.raw_ops.TPUOrdinalSelector(),
             Tout=[tf.float32],
             f=serve,
         )
-        builder = v1.saved_model.Builder(str(tmp_path / "model"))
-        signatures = {"predict": v1.saved_model.predict_signature_def({"x": x}, {"y": y})}
-        builder.add_meta_graph_and_variables(session, ["serve", "tpu"], signatures)
-        builder.save()
+        meta = v1.train.export_meta_graph(graph=made, saver_def=saver.saver_def)
+        signature = v1.saved_model.predict_signature_def({"x": x}, {"y": y})
+    # TensorFlow's own builder needs a session, which cannot open on this graph without a TPU.
+    saved = SavedModel(saved_model_schema_version=1)
+    meta.signature_def["predict"].CopyFrom(signature)
+    meta.meta_info_def.tags.extend(["serve", "tpu"])
+    saved.meta_graphs.add().ParseFromString(meta.SerializeToString())
+    checkpoint.write(tmp_path / "model/variables/variables", {"w": np.float32(3)})
+    (tmp_path / "model/saved_model.pb").write_bytes(saved.SerializeToString())
     loaded = graph.load(tmp_path / "model")
     assert graph.Session(loaded).call("predict", {"x": [1, 2]})["y"].tolist() == [3, 6]
 

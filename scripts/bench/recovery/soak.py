@@ -31,6 +31,7 @@ from cluster.record import events
 
 FAULTS, HOSTS, ROWS = 100, 2, 512
 KINDS = ("worker", "node", "freeze", "holders", "during recovery", "SIGTERM", "system", "standby")
+_OF_NODES = ("node", "holders")
 _PATIENCE = 240.0
 _OWN_FILES = re.compile(r"ckpt-\d+\.(index|data-\d+-of-\d+)|checkpoint|podslice\..*|record")
 
@@ -74,10 +75,11 @@ class Injector:
             self._changed.notify_all()
 
     def run(self, faults: int) -> None:
-        """Every kind comes once, in a seeded order, before any comes again."""
-        kinds: list[str] = []
+        """Every kind comes once, in a seeded order. Then processes are hit more than nodes."""
+        kinds = self._chance.sample(KINDS, len(KINDS))
+        deck = [*KINDS, *(kind for kind in KINDS * 2 if kind not in _OF_NODES)]
         while self.caused.total() < faults:
-            kinds = kinds or self._chance.sample(KINDS, len(KINDS))
+            kinds = kinds or self._chance.sample(deck, len(deck))
             self._after(events.Metrics, lambda: None)
             time.sleep(self._chance.uniform(0, 3))
             self.caused[kind := kinds.pop()] += 1
@@ -94,7 +96,7 @@ class Injector:
         gang: Any = self._job._gang
         hosts = gang._attempt.members
         victim = self._chance.choice(hosts)
-        if kind in ("node", "holders"):  # with all the holders, it goes on from storage
+        if kind in _OF_NODES:  # with all the holders, it goes on from storage
             gone = hosts if kind == "holders" else [victim]
             for _ in gone:
                 add_slot(self._local)
