@@ -75,8 +75,9 @@ def _place(
         if context._queue is not None:
             run = partial(context._queue.submit, call, run)
         wish = requested or context.host_cpu
-        target = devices.cpu_for(name, inputs, tensors, wish)
-        are_in_place = all(each.device == target for each in tensors)
-        tensors = [each if each._owner is None else context.copy(each, wish) for each in tensors]
+        given = tensors  # as in TensorFlow, they leave a custom device before the policy can refuse
+        tensors = [each if each._owner is None else context.copy(each, wish) for each in given]
+        target = devices.cpu_for(name, inputs, given, wish)
+        are_in_place = all(each.device == target for each in given)
     route = call.output_dtypes, donors or (), target, run
     return route, tensors, are_in_place and donors is not None and not call.holds_arrays

@@ -133,6 +133,22 @@ def test_policy_concerns_only_tensors_on_other_cpus():
         ctx.execute("IdentityN", [[ctx.tensor(1)]], device="CPU:1")
 
 
+@pytest.mark.parametrize("policy", ["explicit", "silent_for_int32"])
+def test_inputs_leave_a_custom_device_before_the_policy_refuses(policy):
+    copies = []
+
+    class Counting(Box):
+        def copy_from_device(self, tensor, target_name):
+            copies.append((float(tensor.payload), target_name))
+            return tensor.payload
+
+    ctx = boxed(Counting(), cpus=2, placement=policy)
+    inputs = [ctx.tensor(0.0), ctx.tensor(1.0, device=BOX), ctx.tensor(2.0, device=BOX)]
+    with pytest.raises(errors.InvalidArgumentError, match=policy):
+        ctx.execute("AddN", inputs, device="CPU:1")
+    assert copies == [(1, ctx.devices[1]), (2, ctx.devices[1])]
+
+
 def test_policy_warning_points_at_the_caller():
     ctx = Context(2, "warn")
     with pytest.warns(UserWarning, match="Identity") as caught:
