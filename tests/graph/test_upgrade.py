@@ -149,6 +149,34 @@ def second_gradient_of_a_cond(v1, x, y):
     return [v1.gradients(v1.gradients(out, x), x)]
 
 
+def second_gradient_of_nested_conds(v1, x, y):
+    def inner():
+        return v1.cond(x > 2, lambda: v1.sin(x) * y, lambda: x * x * x)
+
+    out = v1.cond(x > 0, inner, lambda: v1.tanh(x * y))
+    return [v1.gradients(v1.gradients(out, x), [x, y])]
+
+
+def third_gradient_of_conds_nested_on_one_predicate(v1, x, y):
+    p = x > 0
+
+    def inner():
+        return v1.cond(p, lambda: v1.sin(x) * x, lambda: x * y)
+
+    out = v1.cond(p, lambda: v1.cond(x > 2, inner, lambda: v1.exp(x)), inner) * x
+    orders = [out]
+    for _ in range(3):
+        orders += v1.gradients(orders[-1], x)
+    return [orders]
+
+
+def merge_with_one_possible_way_in_a_branch(v1, x, y):
+    p = x > 0
+    low, high = switch(v1, x, p)
+    only = merge(v1, *switch(v1, high, p))[0]
+    return [[merge(v1, low, only * y)[0]]]
+
+
 def tensor_array_in_a_cond(v1, x, y):
     row = v1.stack([x, y, x])
     out = v1.cond(x > 0, lambda: v1.scan(lambda a, b: a * b, row), lambda: row)
@@ -221,6 +249,9 @@ def old_table_in_a_cond(v1, x, y):
         optimizer_on_a_ref_variable,
         gradient_of_nested_conds_in_nested_loops,
         second_gradient_of_a_cond,
+        second_gradient_of_nested_conds,
+        third_gradient_of_conds_nested_on_one_predicate,
+        merge_with_one_possible_way_in_a_branch,
         tensor_array_in_a_cond,
         growing_shape,
         control_edge_around_a_cond,

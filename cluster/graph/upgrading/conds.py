@@ -184,7 +184,7 @@ class _Rewrite:
         region.body.add(node)
         if node.name in self.live.choices:
             self._place_merge(node, region)
-        inputs, controls = node.inputs, node.controls
+        inputs, controls = list(node.inputs), node.controls  # a Merge wires its own
         node.controls = []
         for name in [*(port.node for port in inputs), *controls]:
             self._want(name, region)

@@ -37,7 +37,7 @@ class Choice:
 
 
 class Liveness:
-    """`thorough` also sees through a user's Identity and LogicalNot on the way to a predicate.
+    """`thorough` also sees through an Identity, a LogicalNot or a test of a Merge's index.
 
     That proves more Merges complete, but the If then ignores a value fed to such a node.
     """
@@ -54,6 +54,7 @@ class Liveness:
         self.partial: dict[str, list[Way]] = {}  # Merges for which no input need be live
         self._numbers: dict[Port, int] = {}
         self._origins: dict[Port, tuple[Port, bool, bool]] = {}
+        self._fixed: dict[Port, bool] = {}  # the predicates that have one value whenever they run
         self._outputs: dict[Port, Condition] = {}
         self._impossible: set[Condition] = set()
         self._unions: dict[tuple[Condition, Condition], Condition] = {}
@@ -112,6 +113,8 @@ class Liveness:
         return self._origins.get(port, (port, False, False))
 
     def _forwards(self, node: Node, condition: Condition) -> tuple[Port, bool, bool] | None:
+        if node.op == "Equal":
+            return self._index_test(node) if self._thorough else None
         if node.op == "Identity":
             passes = self._thorough or bool(condition) or _is_pred_id(node.name)
         elif node.op == "LogicalNot":
@@ -123,6 +126,24 @@ class Liveness:
         port, negated, waits = self._origin(node.inputs[0])
         waits = waits or bool(node.controls) or node.name in self.ordered_switches
         return port, negated != (node.op == "LogicalNot"), waits
+
+    def _index_test(self, node: Node) -> tuple[Port, bool, bool] | None:
+        """What `Equal(merge:1, constant)` repeats: the Merge's one predicate, or a fixed value.
+
+        That is how tf.gradients goes back through the Merges that an earlier gradient made.
+        """
+        index, wanted = (self._origin(port)[0] for port in node.inputs)
+        choice, constant = self.choices.get(index.node), self._nodes[wanted.node]
+        if choice is None or index.output != 1 or constant.op != "Const":
+            return None
+        ways = [side.way for side in choice.branches or [choice]]
+        if (value := constant.get("value")).ndim or None in ways:
+            return None
+        is_equal = [way is not None and way.position == value.item() for way in ways]
+        if choice.predicate is None or is_equal[0] == is_equal[1]:
+            self._fixed[Port(node.name)] = is_equal[0]
+            return Port(node.name), False, True
+        return self.predicates[choice.predicate], is_equal[0], True
 
     def _switch(self, node: Node, condition: Condition) -> None:
         if len(condition) >= MAX_NESTING:
@@ -136,8 +157,13 @@ class Liveness:
         if _is_pred_id(node.inputs[1].node) or node.inputs[0] == node.inputs[1]:
             self.from_cond.add(number)
         for output in (0, 1):
-            literal = frozenset([2 * number + (output ^ negated)])
-            self._outputs[Port(node.name, output)] = self._union(condition, literal)
+            literals = frozenset([2 * number + (output ^ negated)])
+            if self._fixed.get(port) == output ^ negated:
+                literals = ALWAYS
+            elif port in self._fixed:
+                literals = frozenset([2 * number, 2 * number + 1])
+                self._impossible.add(literals)
+            self._outputs[Port(node.name, output)] = self._union(condition, literals)
 
     def _merge(self, node: Node) -> None:
         ways, gaps = [], []
