@@ -3,7 +3,6 @@
 import contextvars
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import islice
 from types import MappingProxyType
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
@@ -38,8 +37,8 @@ class Call:
     """`attrs` must include those that an eager call infers from its inputs, such as T and N."""
 
     __slots__ = (
-        "_has_list_input",
         "_kernel",
+        "_places",
         "_wants_resources",
         "attrs",
         "has_one_output",
@@ -62,7 +61,7 @@ class Call:
         inputs, outputs = signature.inputs, signature.outputs
         self.input_dtypes = tuple(each for arg in inputs for each in arg.dtypes(self.attrs))
         self.output_dtypes = tuple(each for arg in outputs for each in arg.dtypes(self.attrs))
-        self._has_list_input = any(arg.length_attr for arg in inputs)
+        self._places = _places(signature, self.attrs)
         self.has_one_output = len(outputs) == 1 and not outputs[0].length_attr
         self.has_opaque = Opaque in map(type, (*self.input_dtypes, *self.output_dtypes))
         self.holds_arrays = np.ndarray in map(type, self.attrs.values())  # so no cache keeps it
@@ -71,11 +70,7 @@ class Call:
 
     def group(self, flat: Sequence[Item]) -> list[Item | list[Item]]:
         """One item for each input of the signature; a list for a list argument."""
-        rest = iter(flat)
-        return [
-            list(islice(rest, len(arg.dtypes(self.attrs)))) if arg.length_attr else next(rest)
-            for arg in self.signature.inputs
-        ]
+        return list(flat) if self._places is None else _grouped(flat, self._places)
 
     def require_kernel(self) -> Kernel:
         """The kernel, with the attributes that it declares filled in."""
@@ -97,7 +92,7 @@ class Call:
         if self._wants_resources:
             assert resources is not None, f"{self.name} is stateful"
             kernel = partial(kernel, resource_manager=resources)
-        arguments = self.group(inputs) if self._has_list_input else inputs
+        arguments = inputs if self._places is None else _grouped(inputs, self._places)
         result = self.guarded(inputs, kernel, xp, *arguments)
         if self.has_one_output:
             return [self._checked(xp, result, self.output_dtypes[0])]
@@ -109,11 +104,14 @@ class Call:
     ) -> Runner:
         """`run` on NumPy, trimmed for the usual op. `large` takes over from an input size on."""
         kernel = self.require_kernel()
-        if self._wants_resources or self._has_list_input or not self.has_one_output:
-            return lambda inputs: self.run(np, inputs, resources)
+        if self._wants_resources:
+            kernel = partial(kernel, resource_manager=resources)
+        if not self.has_one_output:
+            return partial(self._run_for_list, kernel)
         dtype, quiet, ndarray = self.output_dtypes[0], _QUIET.copy, np.ndarray
         limit, run_large = large or (0, None)
-        arity = len(self.input_dtypes)
+        places = self._places
+        arity = len(self.input_dtypes) if places is None else 0
 
         def run(inputs: Sequence[Any]) -> list[Any]:
             if run_large is not None and (inputs[0].size >= limit or inputs[-1].size >= limit):
@@ -123,8 +121,10 @@ class Call:
                     result = quiet().run(kernel, np, inputs[0], inputs[1])
                 elif arity == 1:
                     result = quiet().run(kernel, np, inputs[0])
-                else:
+                elif places is None:
                     result = quiet().run(kernel, np, *inputs)
+                else:
+                    result = quiet().run(kernel, np, *_grouped(inputs, places))
             except _KERNEL_ERRORS as error:
                 self._fail(error, inputs)
             if type(result) is ndarray and result.dtype is dtype:
@@ -133,6 +133,21 @@ class Call:
             return [self._checked(np, result, dtype)]
 
         return run
+
+    def _run_for_list(self, kernel: Kernel, inputs: Sequence[Any]) -> list[Any]:
+        """`run` on NumPy, for an op with any number of outputs."""
+        arguments = inputs if self._places is None else _grouped(inputs, self._places)
+        try:
+            result = _QUIET.copy().run(kernel, np, *arguments)
+        except _KERNEL_ERRORS as error:
+            self._fail(error, inputs)
+        outputs = self._flatten(result)
+        for place, dtype in enumerate(self.output_dtypes):
+            if type(value := outputs[place]) is np.ndarray and value.dtype is dtype:
+                value.setflags(False)  # type: ignore[call-arg]
+            else:
+                outputs[place] = self._checked(np, value, dtype)
+        return outputs
 
     def guarded(self, inputs: Sequence[Any], function: Callable[..., Any], *arguments: Any) -> Any:
         """Call `function` as a kernel: without floating-point warnings, and with our errors."""
@@ -151,6 +166,8 @@ class Call:
 
     def _flatten(self, result: Any) -> list[Any]:
         args = self.signature.outputs
+        if len(args) == 1 and type(result) is list and len(result) == len(self.output_dtypes):
+            return result.copy()
         values = [result] if len(args) == 1 else result or ()
         flat: list[Any] = []
         for arg, value in zip(args, values, strict=False):
@@ -180,6 +197,24 @@ class Call:
         shapes = ", ".join(str(getattr(value, "shape", ())) for value in inputs[:8])
         more = ", ..." if len(inputs) > 8 else ""
         return f"{self.name} on shapes {shapes}{more}" if inputs else self.name
+
+
+def _places(signature: Signature, attrs: Mapping[str, Any]) -> list[int | slice] | None:
+    """Where each input of the signature lies among the flat ones. None if none is a list."""
+    if not any(arg.length_attr for arg in signature.inputs):
+        return None
+    places: list[int | slice] = []
+    start = 0
+    for arg in signature.inputs:
+        stop = start + len(arg.dtypes(attrs))
+        places.append(slice(start, stop) if arg.length_attr else start)
+        start = stop
+    return places
+
+
+def _grouped(flat: Sequence[Any], places: list[int | slice]) -> list[Any]:
+    items = flat if type(flat) is list else list(flat)  # so that each slice is a list
+    return [items[place] for place in places]
 
 
 def _complete(signature: Signature, given: Mapping[str, Any]) -> dict[str, Any]:

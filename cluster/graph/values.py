@@ -104,8 +104,13 @@ def encode_tensor(array: Array) -> TensorProto:
     return proto
 
 
-def row_major(values: Sequence[Any]) -> list[Any]:
+def row_major(values: Sequence[Any]) -> Sequence[Any]:
     """NumPy adds in memory order, so a view and a folded copy of it would round differently."""
+    for each in values:
+        if type(each) is np.ndarray and not each.flags.c_contiguous:
+            break
+    else:
+        return values
     return [
         each.copy() if type(each) is np.ndarray and not each.flags.c_contiguous else each
         for each in values

@@ -1,6 +1,7 @@
 """The steps that choose what runs next. Those that call functions yield each call they need."""
 
 from collections.abc import Callable, Generator, Sequence
+from functools import cache
 from typing import Any, Final, NoReturn, TypeAlias
 
 import numpy as np
@@ -34,13 +35,18 @@ def _switch(inputs: Sequence[Any]) -> list[Any]:
     return [DEAD, inputs[0]] if _scalar(inputs[1], "predicate") else [inputs[0], DEAD]
 
 
+@cache
+def merge_index(index: int) -> Any:
+    number = np.array(index, np.int32)
+    number.setflags(write=False)
+    return number
+
+
 def _merge(inputs: Sequence[Any]) -> list[Any]:
     index = 0
     while inputs[index] is DEAD:
         index += 1
-    number = np.array(index, np.int32)
-    number.setflags(write=False)
-    return [inputs[index], number]
+    return [inputs[index], merge_index(index)]
 
 
 def _unfed(inputs: Sequence[Any]) -> NoReturn:

@@ -1,10 +1,11 @@
 """Carries out plans. Calls go on a stack of its own, so Python's does not limit their depth."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from cluster.core.errors import Error, InvalidArgumentError, ResourceExhaustedError
+from cluster.graph.running.actions import Action, Run, action_for, store
+from cluster.graph.running.clashes import sharing_note
 from cluster.graph.running.control import DEAD, Calling
 from cluster.graph.running.plan import Plan, Step
 from cluster.graph.running.refs import read
@@ -14,11 +15,15 @@ MAX_CALL_DEPTH = 100_000
 
 @dataclass(slots=True, eq=False)
 class Program:
-    """A plan, with the function that carries out each step. Runs share it and never change it."""
+    """A plan, with the function that carries out each step. Runs share it.
+
+    The first run makes `actions`, one for each of `steps`, which may not change after that.
+    """
 
     plan: Plan
-    steps: list[tuple[Step, Callable[[list[Any]], Any]]] = field(default_factory=list)
+    steps: list[tuple[Step, Run]] = field(default_factory=list)
     slots: list[Any] = field(init=False)
+    actions: list[Action | None] | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
         self.slots = [self.plan.constants.get(slot, DEAD) for slot in range(self.plan.size)]
@@ -34,8 +39,8 @@ def execute(program: Program, arguments: list[Any]) -> list[Any]:
                 f"{program.plan.body} may call itself without end"
             )
         slots = program.slots.copy()
-        _store(slots, program.plan.arguments, arguments)
-        stack.append((_with_flow if program.plan.has_v1_flow else _straight)(program, slots))
+        store(slots, program.plan.arguments, arguments)
+        stack.append(_run(program, slots))
         results: Any = None
         while True:
             try:
@@ -48,71 +53,58 @@ def execute(program: Program, arguments: list[Any]) -> list[Any]:
                     return list(results)
 
 
-def _store(slots: list[Any], places: tuple[int, ...], values: list[Any]) -> None:
-    for place, value in zip(places, values, strict=True):
-        slots[place] = value
-    values.clear()
-
-
-def _straight(program: Program, slots: list[Any]) -> Calling:
-    for step, run in program.steps:
-        try:
-            values = [slots[slot] for slot in step.inputs]
-            for place in step.reads:
-                values[place] = read(values[place])
+def _run(program: Program, slots: list[Any]) -> Calling:
+    if (actions := program.actions) is None:
+        actions = program.actions = [action_for(step, run) for step, run in program.steps]
+    position, end = 0, len(actions)
+    try:
+        while position < end:
+            action = actions[position]
+            position += 1
+            if action is not None:
+                action(slots)
+                continue
+            step, run = program.steps[position - 1]
             if step.callees:
-                for slot in step.frees:  # the function holds them for as long as it needs them
-                    slots[slot] = DEAD
-                values = yield from run(values)
-            else:
-                values = run(values)
-        except Exception as error:
-            _blame(program, step, error)
-        if len(values) == 1:
-            slots[step.outputs[0]] = values.pop()
-        else:
-            _store(slots, step.outputs, values)
-        for slot in step.frees:
-            slots[slot] = DEAD
-    return _results(program, slots)
-
-
-def _with_flow(program: Program, slots: list[Any]) -> Calling:
-    steps, position = program.steps, 0
-    while position < len(steps):
-        step, run = steps[position]
-        position += 1
-        values = [slots[slot] for slot in step.inputs]
-        dead = 0
-        for slot in step.inputs + step.guards:
-            if slots[slot] is DEAD:
-                dead += 1
-        if step.kind == "repeat":
-            if dead < len(values):
-                for slot in step.inputs:
-                    slots[slot] = DEAD
-                _store(slots, step.outputs, values)
+                yield from _call(step, run, slots)
+            elif step.kind == "begin":
+                if all(slots[slot] is DEAD for slot in step.inputs):
+                    position = step.jump
+            elif _repeats(step, slots):
                 position = step.jump
                 continue
-        elif step.kind == "begin":
-            if dead == len(values):
-                position = step.jump
-        elif not dead or (step.kind == "merge" and dead < len(values)):
-            try:
-                for place in step.reads:
-                    values[place] = read(values[place])
-                values = (yield from run(values)) if step.callees else run(values)
-            except Exception as error:
-                _blame(program, step, error)
-            if len(values) == 1:
-                slots[step.outputs[0]] = values.pop()
-            else:
-                _store(slots, step.outputs, values)
-            if step.done is not None:
-                slots[step.done] = True
-        for slot in step.frees:
-            slots[slot] = DEAD
+            for slot in step.frees:
+                slots[slot] = DEAD
+    except Exception as error:
+        _blame(program, program.steps[position - 1][0], slots, error)
     return _results(program, slots)
+
+
+def _call(step: Step, run: Run, slots: list[Any]) -> Calling:
+    for slot in step.inputs + step.guards:
+        if slots[slot] is DEAD:
+            return []
+    values = [slots[slot] for slot in step.inputs]
+    for place in step.reads:
+        values[place] = read(values[place])
+    for slot in step.frees:  # the function holds them for as long as it needs them
+        slots[slot] = DEAD
+    store(slots, step.outputs, (yield from run(values)))
+    if step.done is not None:
+        slots[step.done] = True
+    return []
+
+
+def _repeats(step: Step, slots: list[Any]) -> bool:
+    """Hands a loop's values to its next iteration, if any is live."""
+    for slot in step.inputs:
+        if slots[slot] is not DEAD:
+            break
+    else:
+        return False
+    for source, target in zip(step.inputs, step.outputs, strict=True):
+        slots[target], slots[source] = slots[source], DEAD
+    return True
 
 
 def _results(program: Program, slots: list[Any]) -> list[Any]:
@@ -125,14 +117,17 @@ def _results(program: Program, slots: list[Any]) -> list[Any]:
         try:
             results.append(read(slots[slot]))
         except Error as error:
-            raise type(error)(f"{body.nodes[port.node]} in {body}: {error}") from None
+            node = body.nodes[port.node]
+            note = sharing_note(program.plan.module, node, [slots[slot]])
+            raise type(error)(f"{node} in {body}: {error}{note}") from None
     slots.clear()
     return results
 
 
-def _blame(program: Program, step: Step, error: Exception) -> NoReturn:
+def _blame(program: Program, step: Step, slots: list[Any], error: Exception) -> NoReturn:
     where = f"{step.node} in {program.plan.body}"
     if type(error).__module__ == Error.__module__:
-        raise type(error)(f"{where}: {error}") from error
+        note = sharing_note(program.plan.module, step.node, [slots[slot] for slot in step.inputs])
+        raise type(error)(f"{where}: {error}{note}") from error
     error.add_note(f"while running {where}")  # a user's own, which may take other arguments
     raise error

@@ -56,6 +56,7 @@ class Step:
 
 @dataclass(slots=True, eq=False)
 class Plan:
+    module: Module
     body: Body
     has_v1_flow: bool
     size: int = 0
@@ -130,7 +131,8 @@ class _Builder:
     def __init__(self, planner: Planner, callee: Callee | None, body: Body) -> None:
         self._planner, self._callee, self._body = planner, callee, body
         nodes = body.nodes.values()
-        self._plan = Plan(body, any(node.op in SWITCHES + ENTERS + MERGES for node in nodes))
+        has_v1_flow = any(node.op in SWITCHES + ENTERS + MERGES for node in nodes)
+        self._plan = Plan(planner.module, body, has_v1_flow)
         self._awaited = {name for node in nodes for name in node.controls}
         self._used = {port.node for node in nodes for port in node.inputs}
         self._used.update(port.node for port in body.results)
