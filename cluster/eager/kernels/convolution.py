@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from cluster.core.dtypes import Array, Shape
@@ -105,6 +106,19 @@ def _kernel_2d(
     refusal: type[Error] = InvalidArgumentError,
     depthwise: bool = False,
 ) -> Kernel:
+    @lru_cache(maxsize=256)
+    def checked(
+        strides: Shape, dilations: Shape, padding: str, explicit_paddings: Shape, data_format: str
+    ) -> _Convolution:
+        return _Convolution(
+            _spatial("strides", strides, data_format, refusal),
+            _spatial("dilations", dilations, data_format, refusal),
+            padding,
+            spatial_pads(padding, explicit_paddings, data_format),
+            data_format,
+            depthwise,
+        )
+
     def run(
         xp: Namespace,
         *inputs: Array,
@@ -114,14 +128,7 @@ def _kernel_2d(
         explicit_paddings: Shape,
         data_format: str,
     ) -> Any:
-        convolution = _Convolution(
-            _spatial("strides", strides, data_format, refusal),
-            _spatial("dilations", dilations, data_format, refusal),
-            padding,
-            spatial_pads(padding, explicit_paddings, data_format),
-            data_format,
-            depthwise,
-        )
+        convolution = checked(strides, dilations, padding, explicit_paddings, data_format)
         return method(convolution, xp, *inputs)
 
     return run

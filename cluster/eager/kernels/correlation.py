@@ -19,6 +19,7 @@ from cluster.eager.table import Namespace
 # filter for each block, which only pays off over enough rows.
 _BLOCK_BYTES = 1 << 20
 _MIN_BLOCK_ROWS = 512
+_SHORT_RUN_BYTES = 256
 _MAX_ROW_COPIES = 4  # that `_correlate_by_rows` may make
 
 
@@ -199,9 +200,25 @@ def _by_group(x: Array, groups: int) -> Array:
 def _rows(xp: Namespace, patches: Array, window: Window, groups: int) -> Any:
     """A matrix for each group, with a row for each patch."""
     width = patches.shape[-1] // groups
+    if xp is np and groups == 1:
+        return _contiguous(patches).reshape(1, -1, prod(window.size) * width)
     split = xp.moveaxis(patches.reshape(*patches.shape[:-1], groups, width), -2, 0)
     rows = split.reshape(groups, -1, prod(window.size) * width)
     return np.ascontiguousarray(rows) if xp is np else rows  # BLAS refuses rows that overlap
+
+
+def _contiguous(patches: Array) -> Array:
+    """NumPy starts a loop for each run of memory. A short run moves faster as one opaque item."""
+    *outer, height, width, channels = patches.shape
+    run_bytes = width * channels * patches.itemsize
+    is_run = patches.strides[-2:] == (channels * patches.itemsize, patches.itemsize)
+    if not is_run or run_bytes > _SHORT_RUN_BYTES or patches.flags.c_contiguous:
+        return np.ascontiguousarray(patches)
+    runs = patches.reshape(*outer, height, -1).view(f"V{run_bytes}")
+    copied = np.empty(runs.shape, runs.dtype)
+    for row in range(height):
+        copied[..., row, :] = runs[..., row, :]
+    return copied.view(patches.dtype)
 
 
 def _blocks(xp: Namespace, patches: Array, window: Window) -> Iterator[tuple[Any, ...]]:
@@ -212,6 +229,9 @@ def _blocks(xp: Namespace, patches: Array, window: Window) -> Iterator[tuple[Any
     row_bytes = prod(window.size) * patches.shape[-1] * patches.itemsize
     rows = max(_MIN_BLOCK_ROWS, _BLOCK_BYTES // row_bytes)
     shape = (len(patches), *window.output)
+    if prod(shape) <= rows:
+        yield ()
+        return
     axis = next(axis for axis in range(len(shape)) if prod(shape[axis + 1 :]) <= rows)
     count = -(-prod(shape[axis:]) // rows)
     step = -(-shape[axis] // count)

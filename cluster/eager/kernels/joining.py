@@ -1,6 +1,6 @@
 """Ops that join tensors along an axis, or part them."""
 
-from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -12,7 +12,8 @@ from cluster.eager.kernels._indexing import along, read_int, read_ints, resolve_
 from cluster.eager.table import Namespace, kernel
 
 
-def _joining_axis(shapes: Sequence[Shape], axis: int) -> int:
+@lru_cache(maxsize=1024)
+def _joining_axis(shapes: tuple[Shape, ...], axis: int) -> int:
     first = shapes[0]
     axis = resolve_axis(axis, len(first))
     before, after = first[:axis], first[axis + 1 :]
@@ -24,7 +25,7 @@ def _joining_axis(shapes: Sequence[Shape], axis: int) -> int:
 
 @kernel("ConcatV2")
 def concat(xp: Namespace, values: list[Array], axis: Array) -> Any:
-    shapes = [value.shape for value in values]
+    shapes = tuple([value.shape for value in values])
     return xp.concatenate(values, _joining_axis(shapes, read_int(axis, "axis", or_vector=True)))
 
 
@@ -35,7 +36,7 @@ def concat_axis_first(xp: Namespace, concat_dim: Array, values: list[Array]) -> 
 
 @kernel("ConcatOffset", host_only=True)
 def concat_offset(xp: Namespace, concat_dim: Array, shape: list[Array]) -> Any:
-    shapes = [read_ints(each, "shape") for each in shape]
+    shapes = tuple(read_ints(each, "shape") for each in shape)
     axis = _joining_axis(shapes, read_int(concat_dim, "concat_dim"))
     offsets = np.zeros((len(shapes), len(shapes[0])), shape[0].dtype)
     offsets[1:, axis] = np.cumsum([each[axis] for each in shapes[:-1]])
@@ -46,7 +47,11 @@ def concat_offset(xp: Namespace, concat_dim: Array, shape: list[Array]) -> Any:
 def pack(xp: Namespace, values: list[Array], *, axis: int) -> Any:
     if any(value.shape != values[0].shape for value in values):
         raise InvalidArgumentError("all inputs must have the same shape")
-    return xp.stack(values, resolve_axis(axis, values[0].ndim + 1))
+    axis = resolve_axis(axis, values[0].ndim + 1)
+    if xp is not np:
+        return xp.stack(values, axis)
+    expanded = along(axis, None)  # np.stack would check the shapes again, at twice the cost
+    return np.concatenate([value[expanded] for value in values], axis)
 
 
 @kernel("Unpack")
@@ -57,9 +62,9 @@ def unpack(xp: Namespace, value: Array, *, num: int, axis: int) -> Any:
     return [value[along(axis, position)] for position in range(num)]
 
 
-def _parts(value: Array, axis: int, sizes: Sequence[int]) -> list[Array]:
-    bounds = pairwise(accumulate(sizes, initial=0))
-    return [value[along(axis, slice(start, stop))] for start, stop in bounds]
+@lru_cache(maxsize=256)
+def _cuts(axis: int, sizes: tuple[int, ...]) -> tuple[Any, ...]:
+    return tuple(along(axis, slice(*each)) for each in pairwise(accumulate(sizes, initial=0)))
 
 
 @kernel("Split")
@@ -68,7 +73,7 @@ def split(xp: Namespace, split_dim: Array, value: Array, *, num_split: int) -> A
     size, rest = divmod(value.shape[axis], num_split)
     if rest:
         raise InvalidArgumentError(f"axis {axis} does not divide into {num_split} equal parts")
-    return _parts(value, axis, [size] * num_split)
+    return [value[cut] for cut in _cuts(axis, (size,) * num_split)]
 
 
 @kernel("SplitV")
@@ -86,4 +91,4 @@ def split_by_sizes(
         raise InvalidArgumentError(
             f"the sizes {requested} must add up to that of axis {axis}; one of several may be -1"
         )
-    return _parts(value, axis, sizes)
+    return [value[cut] for cut in _cuts(axis, tuple(sizes))]

@@ -1,6 +1,7 @@
 """Ops that take a regular part of a tensor, or reverse it."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 from cluster.core.dtypes import Array, Shape
@@ -17,6 +18,7 @@ from cluster.eager.table import Namespace, kernel
 
 Ints: TypeAlias = Array | Sequence[int]
 Index: TypeAlias = tuple[range | int | None, ...]
+_MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
 
 
 def resolve_slice(shape: Shape, begin: Ints, size: Ints) -> tuple[range, ...]:
@@ -117,18 +119,18 @@ def strided_slice(
     new_axis_mask: int,
     shrink_axis_mask: int,
 ) -> Any:
-    index = resolve_strided_slice(
-        value.shape,
-        begin,
-        end,
-        strides,
-        begin_mask=begin_mask,
-        end_mask=end_mask,
-        ellipsis_mask=ellipsis_mask,
-        new_axis_mask=new_axis_mask,
-        shrink_axis_mask=shrink_axis_mask,
-    )
-    return value[as_subscript(index)]
+    steps = read_ints(strides, "strides")
+    starts, stops = read_ints(begin, "begin", len(steps)), read_ints(end, "end", len(steps))
+    masks = begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
+    return value[_strided_subscript(value.shape, starts, stops, steps, masks)]
+
+
+@lru_cache(maxsize=1024)
+def _strided_subscript(
+    shape: Shape, begin: Shape, end: Shape, strides: Shape, masks: tuple[int, ...]
+) -> tuple[Any, ...]:
+    named = dict(zip(_MASKS, masks, strict=True))
+    return as_subscript(resolve_strided_slice(shape, begin, end, strides, **named))
 
 
 @kernel("StridedSliceGrad")

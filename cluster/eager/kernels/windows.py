@@ -69,7 +69,10 @@ class Window:
         batch, *space, channel = padded.strides
         outer = (step * stride for step, stride in zip(space, self.strides, strict=True))
         inner = (step * dilation for step, dilation in zip(space, self.dilations, strict=True))
-        return as_strided(padded, shape, (batch, *outer, *inner, channel), writeable=False)
+        strides = (batch, *outer, *inner, channel)
+        if padded.dtype != np.float32 or not padded.flags.c_contiguous or 0 in shape:
+            return as_strided(padded, shape, strides, writeable=False)
+        return np.ndarray(shape, padded.dtype, padded.data.toreadonly(), 0, strides)  # is faster
 
     def scatter(self, xp: Namespace, pieces: Iterable[Any], shape: Shape, dtype: Any) -> Any:
         """An input of `shape` that sums each tap's piece into the cells that the tap reads."""
@@ -96,14 +99,13 @@ class Window:
         result = np.empty(shape, x.dtype)
         for run in few_images(x):
             cells = x[run]
-            for axis, size in enumerate(self.size, start=1):
+            for axis, taps_along in enumerate(_overlaps(self), start=1):
                 folded = (len(cells), *self.output[:axis], *x.shape[axis + 1 :])
                 out = result[run] if axis == len(self.size) else np.empty_like(cells, shape=folded)
                 out.fill(start)
-                for offset in range(size):
-                    outputs, inputs = self.overlap(axis - 1, offset)
-                    reached = out[(_ALL,) * axis + (outputs,)]
-                    combine(reached, cells[(_ALL,) * axis + (inputs,)], out=reached)
+                for outputs, inputs in taps_along:
+                    reached = out[outputs]
+                    combine(reached, cells[inputs], out=reached)
                 cells = out
         return result
 
@@ -118,6 +120,18 @@ class Window:
     def _padded_shape(self, shape: Shape) -> Shape:
         space = (length + sum(pad) for length, pad in zip(self.input, self.pads, strict=True))
         return (shape[0], *space, shape[-1])
+
+
+@lru_cache(maxsize=256)
+def _overlaps(window: Window) -> list[list[list[tuple[slice, ...]]]]:
+    """For each dimension and each tap along it, `overlap` as indices of whole arrays."""
+    return [
+        [
+            [(*(_ALL,) * (dimension + 1), part) for part in window.overlap(dimension, offset)]
+            for offset in range(size)
+        ]
+        for dimension, size in enumerate(window.size)
+    ]
 
 
 def few_images(x: Array) -> list[slice]:
