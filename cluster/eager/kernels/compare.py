@@ -9,6 +9,8 @@ from cluster.core.errors import InvalidArgumentError
 from cluster.eager.kernels.numerics import require_same_shape
 from cluster.eager.table import Namespace, add_kernels, kernel
 
+_MASK_FROM = 2048  # elements
+
 add_kernels(
     {
         "Greater": lambda xp, x, y: xp.greater(x, y),
@@ -17,7 +19,6 @@ add_kernels(
         "LessEqual": lambda xp, x, y: xp.less_equal(x, y),
         "LogicalAnd": lambda xp, x, y: xp.logical_and(x, y),
         "LogicalOr": lambda xp, x, y: xp.logical_or(x, y),
-        "SelectV2": lambda xp, condition, x, y: xp.where(condition, x, y),
     }
 )
 
@@ -37,6 +38,19 @@ def not_equal(xp: Namespace, x: Array, y: Array, *, incompatible_shape_error: bo
     return xp.logical_not(equal(xp, x, y, incompatible_shape_error=incompatible_shape_error))
 
 
+@kernel("SelectV2")
+def select_broadcasting(xp: Namespace, condition: Array, x: Array, y: Array) -> Any:
+    if xp is not np or x.size < _MASK_FROM or x.dtype != np.float32:
+        return xp.where(condition, x, y)
+    if not all(each.shape == x.shape and each.flags.c_contiguous for each in (condition, x, y)):
+        return np.where(condition, x, y)
+    # np.where branches on each element, which is ten times as slow on a mask such as PReLU's.
+    bits = x.view(np.uint32) ^ y.view(np.uint32)
+    bits *= condition
+    bits ^= y.view(np.uint32)
+    return bits.view(np.float32)
+
+
 @kernel("Select")
 def select(xp: Namespace, condition: Array, x: Array, y: Array) -> Any:
     require_same_shape(x, y)
@@ -44,7 +58,8 @@ def select(xp: Namespace, condition: Array, x: Array, y: Array) -> Any:
         raise InvalidArgumentError(
             f"the condition must be a scalar, have shape {x.shape}, or have one entry for each row"
         )
-    return xp.where(condition.reshape(condition.shape + (1,) * (x.ndim - condition.ndim)), x, y)
+    aligned = condition.reshape(condition.shape + (1,) * (x.ndim - condition.ndim))
+    return select_broadcasting(xp, aligned, x, y)
 
 
 @kernel("NoOp")
