@@ -43,7 +43,12 @@ def _round_half_up(xp: Namespace, x: Array) -> Any:
 
 
 def _pixel(xp: Namespace, position: Array, length: int) -> Any:
-    return xp.clip(position.astype(np.int32), 0, length - 1)
+    return xp.minimum(xp.maximum(position.astype(np.int32), 0), length - 1)
+
+
+def _per_channel(xp: Namespace, fraction: Array, images: Array) -> Any:
+    """Spelled out for NumPy, which would else start a loop for each pixel."""
+    return fraction[..., None].repeat(images.shape[-1], -1) if xp is np else fraction[..., None]
 
 
 def _blend(low: Array, high: Array, fraction: Array) -> Any:
@@ -78,7 +83,8 @@ def resize_bilinear(
             for edge in (np.floor, np.ceil)
         )
         fraction = position - np.floor(position)
-        images = _blend(low, high, fraction.reshape(-1, *(1,) * (3 - axis)))
+        fraction = _per_channel(xp, fraction, low) if axis == 2 else fraction[:, None, None]
+        images = _blend(low, high, fraction)
     return images
 
 
@@ -168,6 +174,9 @@ def crop_and_resize(
 
     def sample(row: Array, column: Array) -> Any:
         index = box_ind[:, None, None], _pixel(xp, row, height), _pixel(xp, column, width)
+        if xp is np and images.flags.c_contiguous:  # one index is much faster than three
+            at = (index[0].astype(np.intp) * height + index[1]) * width + index[2]
+            return narrow(images.reshape(batch * height * width, channels).take(at, 0), _FLOAT)
         return narrow(xp.asarray(images)[index], _FLOAT)
 
     if method == "nearest":
@@ -175,11 +184,12 @@ def crop_and_resize(
     else:
         top, left, right = xp.floor(y), xp.floor(x), xp.ceil(x)
         upper, lower = (
-            _blend(sample(row, left), sample(row, right), (x - left)[..., None])
+            _blend(sample(row, left), sample(row, right), _per_channel(xp, x - left, images))
             for row in (top, xp.ceil(y))
         )
         crops = _blend(upper, lower, (y - top)[..., None])
     outside = (y < 0) | (y > height - 1) | (x < 0) | (x > width - 1)
-    crops = xp.where(outside[..., None], np.float32(extrapolation_value), crops)
+    if xp is not np or outside.any():
+        crops = xp.where(outside[..., None], np.float32(extrapolation_value), crops)
     # A traced kernel cannot raise, and a bad index must not look like a good one.
     return crops if xp is np else xp.where(unknown[:, None, None, None], np.nan, crops)
