@@ -18,6 +18,7 @@ from cluster.eager.kernels.numerics import widen
 from cluster.eager.table import Namespace, kernel
 
 _SUM_RUN = 256
+_TILE_FROM = 1 << 14  # elements
 
 
 def _channel_sums(x: Array) -> Any:
@@ -38,6 +39,10 @@ def _with_channels(xp: Namespace, x: Array, data_format: str) -> Any:
 
 @kernel("BiasAdd")
 def bias_add(xp: Namespace, value: Array, bias: Array, *, data_format: str) -> Any:
+    if xp is np and data_format == "NHWC" and value.ndim > 1 and bias.shape == value.shape[-1:]:
+        if value.size >= _TILE_FROM and value.ndim > 2:  # or NumPy starts a loop for each pixel
+            bias = bias[None].repeat(value.shape[-2], 0)
+        return np.add(value, bias)
     value = _with_channels(xp, value, data_format)
     require_shape(value.shape[-1:], bias=bias)
     return in_format(xp, xp.add(value, bias), data_format)
