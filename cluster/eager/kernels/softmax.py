@@ -21,6 +21,11 @@ def _shifted(logits: Array) -> Any:
 
 @kernel("Softmax")
 def softmax(xp: Namespace, logits: Array) -> Any:
+    if xp is np and logits.ndim > 1 and logits.shape[-1] == 2:  # NumPy reduces short rows slowly
+        wide = widen(logits)
+        weights = np.exp(wide - np.maximum(wide[..., :1], wide[..., 1:]))
+        weights /= weights[..., :1] + weights[..., 1:]
+        return narrow(weights, logits.dtype)
     weights = xp.exp(_shifted(logits))
     weights /= weights.sum(axis=-1, keepdims=True)
     return narrow(weights, logits.dtype)
