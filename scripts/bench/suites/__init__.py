@@ -14,6 +14,7 @@ SUITES = {
     "all-reduce": "bench.suites.all_reduce:SUITE",
     "new-process": "bench.suites.new_process:SUITE",
     "resnet": "bench.suites.resnet:SUITE",
+    "sessions": "bench.suites.sessions:SUITE",
     "jax-step": "bench.suites.jax_step:SUITE",
     "job-start": "bench.suites.job_start:SUITE",
 }
