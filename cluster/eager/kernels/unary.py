@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from cluster.core.dtypes import Array
 from cluster.eager.kernels.numerics import (
     in_float32,
@@ -12,6 +14,7 @@ from cluster.eager.kernels.numerics import (
 )
 from cluster.eager.table import Kernel, Namespace, add_kernels, kernel
 
+_ONE = np.ones((), np.float32)  # converting a Python number costs NumPy more than a small sum
 _IN_OWN_DTYPE = {
     "Abs": "abs",
     "Ceil": "ceil",
@@ -67,7 +70,8 @@ def reciprocal(xp: Namespace, x: Array) -> Any:
 @kernel("Sigmoid")
 @in_float32
 def sigmoid(xp: Namespace, x: Array) -> Any:
-    return 1 / (1 + xp.exp(-x))
+    one = _ONE if xp is np else 1
+    return one / (one + xp.exp(-x))
 
 
 def _gradient(formula: Callable[[Array, Array], Array]) -> Kernel:
