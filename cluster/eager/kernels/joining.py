@@ -25,6 +25,12 @@ def _joining_axis(shapes: tuple[Shape, ...], axis: int) -> int:
 
 @kernel("ConcatV2")
 def concat(xp: Namespace, values: list[Array], axis: Array) -> Any:
+    # NumPy would take the lowest int32 to mean no axis.
+    if xp is np and not axis.ndim and (given := axis.item()) >= -values[0].ndim:
+        try:
+            return np.concatenate(values, given)
+        except ValueError:  # NumPy has the same rules, and those below have the better words
+            pass
     shapes = tuple([value.shape for value in values])
     return xp.concatenate(values, _joining_axis(shapes, read_int(axis, "axis", or_vector=True)))
 

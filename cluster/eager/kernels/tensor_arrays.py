@@ -80,9 +80,10 @@ class TensorArray:
                     "make the TensorArray larger, or set dynamic_size"
                 )
             shape = shape_of(value)
-            merged = merge_shapes(self.element_shape, shape)
-            if self.identical_shapes:
-                self.element_shape = merged
+            if shape != self.element_shape:
+                merged = merge_shapes(self.element_shape, shape)
+                if self.identical_shapes:
+                    self.element_shape = merged
             if old := self.elements.get(index):
                 if old.was_read or not self.is_gradient:
                     what = "read" if old.was_read else "written"
@@ -91,7 +92,8 @@ class TensorArray:
                 if old.value is not None:
                     value, self.has_summed = variants.add(old.value, value), True
             self.elements[index] = _Element(shape, value)
-            self.size = max(self.size, index + 1)
+            if index >= self.size:
+                self.size = index + 1
 
     def read(self, index: int) -> Any:
         with self.lock:

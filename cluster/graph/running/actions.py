@@ -5,6 +5,7 @@ steps have forms of their own, since the general one costs as much as a small ke
 """
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -32,7 +33,9 @@ def action_for(step: Step, run: Run) -> Action | None:
         return _merge(step) if step.kind == "merge" else _switch(step, run)
     if form == (1, 1):
         return _forward(step) if run is PLAIN["forward"] else _unary(step, run)
-    return _binary(step, run) if form == (2, 1) and step.done is None else _any(step, run)
+    if len(step.inputs) > 1 and len(step.outputs) == 1 and step.done is None:
+        return _binary(step, run) if form == (2, 1) else _variadic(step, run)
+    return _any(step, run)
 
 
 def store(slots: list[Any], places: tuple[int, ...], values: list[Any]) -> None:
@@ -112,6 +115,21 @@ def _binary(step: Step, run: Run) -> Action:
     def act(slots: list[Any]) -> None:
         if (x := slots[first]) is not DEAD and (y := slots[second]) is not DEAD:
             [slots[output]] = run([x, y])
+        for slot in frees:
+            slots[slot] = DEAD
+
+    return act
+
+
+def _variadic(step: Step, run: Run) -> Action:
+    take, [output], frees = itemgetter(*step.inputs), step.outputs, step.frees
+
+    def act(slots: list[Any]) -> None:
+        for value in (values := take(slots)):
+            if value is DEAD:
+                break
+        else:
+            [slots[output]] = run([*values])
         for slot in frees:
             slots[slot] = DEAD
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from cluster import errors
 from cluster.eager import Context
 from cluster.eager.kernels import correlation
 from cluster.eager.kernels.windows import window_over
@@ -59,3 +60,8 @@ def test_each_row_is_one_patch(size, strides, dilations, channels):
     rows = correlation._rows(np, window.patches(np, x), window, 1)
     assert rows.flags.c_contiguous
     assert rows.tobytes() == expected.tobytes()
+
+
+def test_concat_refuses_the_axis_that_numpy_takes_for_none():
+    with pytest.raises(errors.InvalidArgumentError, match="axis -2147483648"):
+        Context().execute("ConcatV2", [[values(8), values(8)], np.int32(-(2**31))])
