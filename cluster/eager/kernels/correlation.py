@@ -19,6 +19,9 @@ from cluster.eager.table import Namespace
 # filter for each block, which only pays off over enough rows.
 _BLOCK_BYTES = 1 << 20
 _MIN_BLOCK_ROWS = 512
+# Once woken, OpenBLAS's threads spin for longer than a small convolution takes. In multiplications:
+_SMALL, _MOST_UNTHREADED = 1 << 29, (1 << 19) - 1
+_TILED_WEIGHTS = 1 << 14  # from here on, a tile has too few rows to be quick
 _SHORT_RUN_BYTES = 256
 _MAX_ROW_COPIES = 4  # that `_correlate_by_rows` may make
 
@@ -35,10 +38,21 @@ def correlate(xp: Namespace, x: Array, filters: Array, window: Window) -> Any:
     if xp is not np:
         return (_rows(xp, patches, window, groups) @ weights).swapaxes(0, 1).reshape(shape)
     result = np.empty(shape, x.dtype)
+    is_small = weights.size < _TILED_WEIGHTS and prod(shape[:-1]) * weights.size <= _SMALL
+    multiply: Any = _in_tiles if is_small and groups == 1 else np.matmul
     for block in _blocks(xp, patches, window):
         rows = _rows(np, patches[block], window, groups)
-        np.matmul(rows, weights, out=_by_group(result[block], groups))
+        multiply(rows, weights, out=_by_group(result[block], groups))
     return result
+
+
+def _in_tiles(rows: Array, weights: Array, out: Array) -> None:
+    """The product of one group, as several that are each too small for BLAS's threads."""
+    (count, width), height = rows.shape[1:], _MOST_UNTHREADED // weights.size
+    whole = count - count % height
+    tiles = out[0, :whole].reshape(-1, height, out.shape[-1])  # a view, since `out` is contiguous
+    np.matmul(rows[0, :whole].reshape(-1, height, width), weights[0], out=tiles)
+    np.matmul(rows[0, whole:], weights[0], out=out[0, whole:])
 
 
 def _correlate_on_xla(x: Any, filters: Any, window: Window, groups: int) -> Any:

@@ -12,6 +12,7 @@ from cluster.eager.kernels.numerics import widen
 from cluster.eager.table import Namespace, kernel
 
 _Overlaps: TypeAlias = Callable[[int, Array], Any]  # of a chosen box with others, all by index
+_FEW_BOXES = 64  # all their pairs cost less than a few rows, one at a time
 
 
 def _intersection_over_union(corners: Array) -> _Overlaps:
@@ -19,14 +20,19 @@ def _intersection_over_union(corners: Array) -> _Overlaps:
     high = np.maximum(corners[:, :2], corners[:, 2:])
     table = np.column_stack([low, high, (high - low).prod(axis=1)])
 
-    def overlaps(chosen: int, waiting: Array) -> Any:
+    def overlaps(chosen: Any, waiting: Array) -> Any:
         box, others = table[chosen], table[waiting]
-        sides = np.minimum(box[2:4], others[:, 2:4]) - np.maximum(box[:2], others[:, :2])
-        shared = np.maximum(sides, 0).prod(axis=1)
-        is_flat = (box[4] <= 0) | (others[:, 4] <= 0)
-        return np.where(is_flat, 0, shared / (box[4] + others[:, 4] - shared))
+        sides = np.minimum(box[..., 2:4], others[:, 2:4]) - np.maximum(box[..., :2], others[:, :2])
+        sides = np.maximum(sides, 0)
+        shared = sides[..., 0] * sides[..., 1]
+        is_flat = (box[..., 4] <= 0) | (others[:, 4] <= 0)
+        return np.where(is_flat, 0, shared / (box[..., 4] + others[:, 4] - shared))
 
-    return overlaps
+    if not 0 < len(table) <= _FEW_BOXES:
+        return overlaps
+    every = np.arange(len(table))
+    pairs = overlaps(every[:, None], every)
+    return lambda chosen, waiting: pairs[chosen][waiting]
 
 
 def _choose(
@@ -41,7 +47,7 @@ def _choose(
     while waiting.size and len(chosen) < limit:
         best = int(scores[waiting].argmax())
         chosen.append(waiting[best])
-        waiting = np.delete(waiting, best)
+        waiting = waiting[waiting != chosen[-1]]
         overlap = narrow(overlaps(chosen[-1], waiting), scores.dtype)
         if sigma > 0:
             scores[waiting] *= np.exp(-0.5 / sigma * overlap * overlap)
@@ -98,7 +104,9 @@ def suppress_v5(
     xp: Namespace, *inputs: Array, pad_to_max_output_size: bool
 ) -> tuple[Array, Array, Any]:
     indices, scores = _suppress(*inputs)
-    missing = int(inputs[2]) - len(indices) if pad_to_max_output_size else 0
+    if not pad_to_max_output_size:
+        return indices, scores, np.int32(len(indices))
+    missing = int(inputs[2]) - len(indices)
     return np.pad(indices, (0, missing)), np.pad(scores, (0, missing)), np.int32(len(indices))
 
 
