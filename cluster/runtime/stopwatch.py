@@ -21,6 +21,7 @@ class Stopwatch:
         self._host, self._waited, self._tell = host, waited, tell
         self._thread, self._lock = threading.get_ident(), threading.Lock()
         self._depth, self._use, self._since = 0, Use.STARTUP, 0.0
+        self._born = time.time()
         self._untold: dict[Use, float] = {}
         self._away = self._waited_before = 0.0  # seconds spent on any use, less their collectives
         self._window: tuple[float, float, float] | None = None  # its time, step and waits
@@ -51,7 +52,11 @@ class Stopwatch:
         if threading.get_ident() == self._thread and self._depth:
             with self._lock:
                 if self._depth == 1:
-                    self._charge(0.0 if self._use is Use.RESTORING else _LEAST_SECONDS)
+                    # Else a snapshot at every step would fill a long run's record with these.
+                    least = min(
+                        max(_LEAST_SECONDS, (time.time() - self._born) / 1000), _OPEN_SECONDS
+                    )
+                    self._charge(0.0 if self._use is Use.RESTORING else least)
                     self._away -= self._waited() - self._waited_before
                 self._depth -= 1
 
