@@ -121,6 +121,7 @@ class Controller(RayGang):
             for listener in listeners:
                 telemetry.events.listen(listener)
                 cleanup.callback(telemetry.events.unlisten, listener)
+            cleanup.callback(self._shipper.close)
             reservation = Reservation(config)
             cleanup.callback(reservation.release)
             pool = cleanup.enter_context(closing(WorkerPool(config, name)))

@@ -47,6 +47,10 @@ class Shipper:
             self._archives = {name: ray.put(ray.get(old)) for name, old in self._archives.items()}
         self.nodes = set(nodes)
 
+    def close(self) -> None:
+        """A closed job that is still referred to must hold nothing in the object store."""
+        self._archives, self._code = {}, None
+
     def code(self) -> Code:
         if self._code is not None and os.getpid() != self._made_here:
             return self._code  # a task's own modules came from the driver's
