@@ -38,9 +38,16 @@ def device_variables() -> dict[str, str]:
 
 def use_devices(variables: Mapping[str, str]) -> None:
     """Before any backend has started."""
-    for name in device_variables().keys() - variables.keys():
-        del os.environ[name]
-    os.environ.update(variables)
+    set_variables({**dict.fromkeys(device_variables()), **variables})
+
+
+def set_variables(variables: Mapping[str, str | None]) -> None:
+    """None unsets one. libtpu reads them when the backend starts, not when JAX is imported."""
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 def end(processes: Iterable[Process]) -> None:

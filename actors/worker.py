@@ -21,6 +21,7 @@ from actors import output, signals, snapshots, standby, streams
 from actors.code import Code, Installer
 from actors.packing import unpack
 from cluster.backends import jax_system
+from cluster.core import ray_internals
 from cluster.core.collector import freeze_imports
 from cluster.core.errors import InvalidArgumentError
 from cluster.runtime.runner import HostOutcome
@@ -80,10 +81,14 @@ class WorkerActor:
         return self._warming.stop(_IMPORT_SECONDS) and not self._is_terminated
 
     def take_over(
-        self, devices: Mapping[str, str] | None, earlier: list[standby.Process]
+        self,
+        devices: Mapping[str, str] | None,
+        variables: Mapping[str, str | None],
+        earlier: list[standby.Process],
     ) -> tuple[standby.Process, dict[str, str]]:
         if devices is not None:
             standby.use_devices(devices)
+        standby.set_variables(variables)
         standby.end(earlier)
         return standby.this_process(), standby.device_variables()
 
@@ -92,6 +97,8 @@ class WorkerActor:
 
     def start_jax(self, wanted: jax_system.Hardware, *arguments: Any) -> int:
         """JAX's index for this process. On a TPU it follows the wiring, and may not be its rank."""
+        if wanted.platform == "tpu":
+            ray_internals.wait_for_tpu_chips()
         index, self._jax_devices = jax_system.start_distributed(wanted, *arguments)
         return index
 

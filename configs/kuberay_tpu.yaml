@@ -36,7 +36,7 @@ spec:
                 limits: {cpu: "4", memory: 16Gi}
     workerGroupSpecs:
       - groupName: slice
-        replicas: 1  # slices, of which a job spans one
+        replicas: 1  # slices
         minReplicas: 1
         maxReplicas: 1
         numOfHosts: 2  # as `podslice topology v4:2x2x2` counts them

@@ -1,8 +1,11 @@
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 
+import cluster
 from cluster import checkpoint
 from cluster.core.dtypes import as_dtype
 
@@ -61,3 +64,10 @@ def test_reading_a_checkpoint_loads_ml_dtypes_only_for_its_types(tmp_path):
     for prefix in prefixes:
         checkpoint.write(prefix, {"w": np.ones(2, as_dtype(prefix.name))})
     assert run(READ, *prefixes) == ["float32", "False", "False", "bfloat16"]
+
+
+def test_rays_private_modules_are_named_in_one_file():
+    root = Path(cluster.__file__).parents[1]
+    private = re.compile(r"\bray\.(_|dashboard\b)|runtime_resources|RAY_JOB_CONFIG_JSON")
+    files = [*root.glob("cluster/**/*.py"), *root.glob("actors/*.py")]
+    assert [file.name for file in files if private.search(file.read_text())] == ["ray_internals.py"]

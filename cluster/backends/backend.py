@@ -1,6 +1,6 @@
 """What a host computes on. `Backend` itself is NumPy's, and others override what differs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -20,12 +20,16 @@ class Backend:
     jax_devices: Sequence[Any] = ()  # of the whole job, by host
     has_hidden_waits = False  # for other hosts, outside podslice's collectives
 
-    def places(self) -> list[Place] | None:
-        """Where each of the job's devices lies in its slice, if they are real chips."""
+    def places(self, slices: int) -> list[Place] | None:
+        """Where each of the job's devices lies in its topology, if they are real chips."""
         return None
 
+    def arrange(self, hosts: Hosts, axes: Mapping[str, int]) -> Hosts:
+        """`hosts`, with their devices' positions in a mesh of these axes."""
+        return hosts
+
     def mesh_device(self, mesh: Mesh, hosts: Hosts, host: int, link: Communicator) -> MeshDevice:
-        """Called once, before any of the methods below."""
+        """Called once, after `arrange` and before any of the methods below."""
         return MeshDevice(mesh, hosts, host, link)
 
     @property

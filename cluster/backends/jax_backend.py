@@ -1,6 +1,7 @@
 """`backend: jax`: the job's devices are JAX's, and XLA runs the mesh's ops."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
@@ -12,6 +13,7 @@ from cluster.backends.backend import Backend
 from cluster.backends.jax_device import JaxMeshDevice
 from cluster.backends.jax_system import places_of
 from cluster.backends.jax_waits import XlaWatch, is_in_jax
+from cluster.backends.jax_wiring import device_grid
 from cluster.backends.virtual import Place
 from cluster.checkpoint.leaves.handler import LeafHandler
 from cluster.checkpoint.leaves.jax_leaves import JaxLeaves, is_key, open_pytree
@@ -33,12 +35,16 @@ class JaxBackend(Backend):
         self.jax_devices = devices
         self._watch = XlaWatch(devices[0].platform == "cpu")
 
-    def places(self) -> list[Place] | None:
-        return places_of(self.jax_devices)
+    def places(self, slices: int) -> list[Place] | None:
+        return places_of(self.jax_devices, slices)
+
+    def arrange(self, hosts: Hosts, axes: Mapping[str, int]) -> Hosts:
+        grid = device_grid(self.jax_devices, tuple(axes.values()), hosts.slices)
+        self._mesh = jax.sharding.Mesh(grid, tuple(axes))
+        positions = {device: at for at, device in enumerate(grid.flat)}
+        return replace(hosts, positions=tuple(positions[device] for device in self.jax_devices))
 
     def mesh_device(self, mesh: Mesh, hosts: Hosts, host: int, link: Communicator) -> MeshDevice:
-        grid = np.array(self.jax_devices).reshape(tuple(mesh.axes.values()))
-        self._mesh = jax.sharding.Mesh(grid, tuple(mesh.axes))
         self._lockstep = Lockstep(self._mesh) if hosts.count > 1 else None
         return JaxMeshDevice(mesh, hosts, host, link, self._mesh)
 

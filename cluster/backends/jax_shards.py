@@ -1,6 +1,6 @@
 """A mesh tensor as a `jax.Array`, and the way between layouts and JAX's shardings."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +25,7 @@ class JaxShards(Shards):
 class Placement:
     """Where one host's blocks lie among JAX's devices."""
 
-    def __init__(self, mesh: Mesh, jax_mesh: jax.sharding.Mesh, positions: range) -> None:
+    def __init__(self, mesh: Mesh, jax_mesh: jax.sharding.Mesh, positions: Sequence[int]) -> None:
         self.mesh, self.jax_mesh = mesh, jax_mesh
         self.devices: dict[int, Any] = {at: jax_mesh.devices.flat[at] for at in positions}
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -42,6 +43,7 @@ class Hardware:
     devices_each: int
     slice: str | None = None
     is_counted: bool = True  # false if `devices_each` is only the default
+    slices: int = 1
 
 
 def free_endpoint(address: str) -> str:
@@ -61,7 +63,12 @@ def start_distributed(
     _choose_platform(jax, wanted, wanted.devices_each)
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     # GPU hosts tune kernels together, so one with a cache hit would leave the rest waiting.
-    if (wanted.platform != "gpu" or wanted.hosts == 1) and (cache := private_cache()) is not None:
+    may_cache = wanted.platform != "gpu" or wanted.hosts == 1
+    if (
+        may_cache
+        and jax.config.jax_enable_compilation_cache
+        and (cache := private_cache()) is not None
+    ):
         from cluster.core.jax_internals import use_compilation_cache
 
         use_compilation_cache(cache)
@@ -125,7 +132,7 @@ def checked(devices: Sequence[Any], wanted: Hardware) -> list[Any]:
             "choose nodes of one kind, with `resources`"
         )
     if wanted.platform == "tpu" and wanted.slice:
-        _check_slice(devices, wanted.slice)
+        _check_slices([device for own in hosts.values() for device in own], wanted)
     if len(hosts) != wanted.hosts:
         raise FailedPreconditionError(
             f"the launch file has {wording.count(wanted.hosts, 'host')}, but JAX finds "
@@ -142,13 +149,30 @@ def checked(devices: Sequence[Any], wanted: Hardware) -> list[Any]:
     return [device for own in hosts.values() for device in own]
 
 
-def places_of(devices: Sequence[Any]) -> list[Place] | None:
-    """Each device's (x, y, z, core), counted from the corner. None if they have no such places."""
-    found = [(*getattr(d, "coords", ()), getattr(d, "core_on_chip", 0)) for d in devices]
-    if any(len(place) != 4 for place in found) or len(set(found)) < len(found):
-        return None
-    x0, y0, z0, core0 = map(min, zip(*found, strict=True))
-    return [(x - x0, y - y0, z - z0, core - core0) for x, y, z, core in found]
+def places_of(devices: Sequence[Any], slices: int = 1) -> list[Place] | None:
+    """Each device's (x, y, z, core), with the slices stacked along z. None if they have none."""
+    places: list[Place] = []
+    for start in range(0, len(devices), each := len(devices) // slices):
+        own = devices[start : start + each]
+        found = [(*getattr(d, "coords", ()), getattr(d, "core_on_chip", 0)) for d in own]
+        if any(len(place) != 4 for place in found) or len(set(found)) < len(found):
+            return None
+        x0, y0, z0, core0 = map(min, zip(*found, strict=True))
+        z0 -= max((z + 1 for _, _, z, _ in places), default=0)
+        places += [(x - x0, y - y0, z - z0, core - core0) for x, y, z, core in found]
+    return places
+
+
+def _check_slices(by_host: Sequence[Any], wanted: Hardware) -> None:
+    slices = [list(own) for _, own in groupby(by_host, lambda d: getattr(d, "slice_index", 0))]
+    if len(slices) != wanted.slices:
+        raise FailedPreconditionError(
+            f"the job has {wording.count(wanted.slices, 'slice')}, but JAX finds its hosts in "
+            f"{len(slices)}: look for MEGASCALE_* or TPU_* variables in the program's "
+            "environment, and remove them"
+        )
+    for own in slices:
+        _check_slice(own, str(wanted.slice))
 
 
 def _check_slice(devices: Sequence[Any], name: str) -> None:

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from cluster.cli.chaos import chaos
+from cluster.cli.check import check
 from cluster.cli.ckpt import ckpt
 from cluster.cli.graph import graph
 from cluster.cli.logs import logs
@@ -24,7 +25,17 @@ app = typer.Typer(
     rich_markup_mode=None,  # usage errors quote what the user typed
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_COMMANDS: list[Callable[..., None]] = [new, run, submit, chaos, status, show, logs, topology]
+_COMMANDS: list[Callable[..., None]] = [
+    new,
+    check,
+    run,
+    submit,
+    chaos,
+    status,
+    show,
+    logs,
+    topology,
+]
 for command in _COMMANDS:
     app.command()(reporting_errors(command))
 app.add_typer(ckpt)

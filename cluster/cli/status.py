@@ -41,11 +41,13 @@ def status(
 def _lines(job: "Status") -> list[str]:
     from cluster.cli.run_text import progress
 
+    has_slices = any(host.slice for host in job.hosts)
     return [
         f"{job.name}: {job.state}, generation {job.generation} (driver process {job.driver_pid})",
         *([f"  {progress(job)}"] if job.step is not None else []),
         *(
-            f"  host {host.index}: process {host.pid} on {host.address} "
+            f"  {f'slice {host.slice}, ' if has_slices else ''}host {host.index}: "
+            f"process {host.pid} on {host.address} "
             f"(node {host.node[:8]}, {host.platform})"
             for host in job.hosts
         ),

@@ -9,17 +9,27 @@ from rich.console import Console, RenderableType
 from rich.panel import Panel
 from rich.text import Text
 
+from cluster.core import wording
 from cluster.core.topology import Topology, describe
 
 MAX_HOSTS_IN_DETAIL = 32
 MAX_HOSTS_ON_MAP = 4096
+MAX_SLICES_LISTED = 16
 
 _COLORS = ("cyan", "magenta", "green", "yellow")
 
 
-def draw(name: str, layout: Topology) -> None:
+def draw(name: str, layout: Topology, slices: int) -> None:
+    """`layout` is that of one slice."""
     console = Console(highlight=False)
     console.print(Text.assemble((name, "bold"), f": {describe(layout)}"))
+    if slices > 1:
+        console.print(f"{slices:,} such slices, of which the first is drawn:")
+        for index in range(min(slices, MAX_SLICES_LISTED)):
+            hosts = range(index * layout.num_tasks, (index + 1) * layout.num_tasks)
+            console.print(f"  slice {index}: {wording.numbered('host', hosts)}")
+        if slices > MAX_SLICES_LISTED:
+            console.print("  and so on")
     for part in _drawing(layout, console.width):
         console.print(part)
 

@@ -6,11 +6,10 @@ from typing import Any, TypeAlias
 
 from cluster.comm.communicator import Communicator
 from cluster.core.dtypes import Array
-from cluster.core.routes import plan_stages
+from cluster.core.routes import plan_stages, plan_stages_by_slice
 
-Chunk: TypeAlias = tuple[
-    int, tuple[int, ...]
-]  # the host that makes its total, and the block that it is of
+# The host that makes its total, and the block that it is of.
+Chunk: TypeAlias = tuple[int, tuple[int, ...]]
 Combine: TypeAlias = Callable[[list[Array]], Array]
 # Past this, a message costs less than copying its content once more.
 _MOST_BYTES_PASSED_ON = 256 << 10
@@ -21,6 +20,7 @@ class Router:
     count: int
     host: int
     link: Communicator
+    slices: int = 1
 
     def swap(
         self, signature: str, sends: Mapping[int, Any], sources: Collection[int]
@@ -58,12 +58,12 @@ class Router:
         combine: Combine,
         hands_back: bool,
     ) -> Mapping[Chunk, Array]:
-        """The `wanted` totals. Terms are combined where they meet, in the order of their hosts.
+        """The `wanted` totals. Terms are combined where they meet, inside each slice first.
 
         With `hands_back`, each total then retraces the way of the requests for it.
         """
         trail = []
-        for stage in plan_stages(self.count, self.host):
+        for stage in plan_stages_by_slice(self.count, self.host, self.slices):
             bags: dict[int, tuple[dict[Chunk, Array], list[Chunk]]]
             bags = {peer: ({}, []) for peer in stage.partners}
             for chunk, term in terms.items():

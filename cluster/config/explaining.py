@@ -11,8 +11,8 @@ from cluster.config.models import (
     BestConfig,
     CheckpointsConfig,
     ContextConfig,
-    HostRange,
     JobConfig,
+    Range,
     Section,
 )
 from cluster.config.problems import MAX_SHOWN, KeyPath, Problem, closest, did_you_mean, dotted
@@ -20,7 +20,8 @@ from cluster.config.values import wrong
 
 _SECTIONS: dict[KeyPath, type[Section]] = {
     (): JobConfig,
-    ("hosts",): HostRange,
+    ("hosts",): Range,
+    ("slices",): Range,
     ("checkpoints",): CheckpointsConfig,
     ("checkpoints", "keep_best"): BestConfig,
     ("context",): ContextConfig,
@@ -32,6 +33,7 @@ _OTHER_WORDS = {
     "devices": "devices_per_host",
     "topology": "slice",
     "tpu": "slice",
+    "num_slices": "slices",
     "entrypoint": "program",
     "script": "program",
     "arguments": "args",
@@ -46,6 +48,7 @@ _OTHER_WORDS = {
 }
 _EXAMPLES = {
     "hosts": "{min: 2, max: 4}",
+    "slices": "{min: 1, max: 4}",
     "mesh": "{data: 2, model: -1}",
     "args": "{steps: 200}",
     "checkpoints": "{directory: runs/mine}",
@@ -58,8 +61,10 @@ _EXAMPLES = {
 }
 # The keys whose values can make another key wrong.
 _DEPENDS_ON: dict[KeyPath, tuple[str, ...]] = {
-    ("mesh",): ("mesh", "slice", "hosts", "devices_per_host"),
-    ("hosts",): ("slice",),
+    ("mesh",): ("mesh", "slice", "slices", "hosts", "devices_per_host"),
+    ("slices",): ("slice",),
+    ("slices", "max"): ("slices",),
+    ("hosts",): ("slice", "slices"),
     ("hosts", "max"): ("hosts",),
     ("devices_per_host",): ("slice", "hosts"),
     ("platform",): ("backend", "slice"),

@@ -23,7 +23,7 @@ from cluster.config.origin import Origin
 from cluster.core.errors import InvalidArgumentError
 from cluster.core.topology import Topology, parse_slice
 
-_SIZE_KEYS = ("slice", "hosts", "devices_per_host")
+_SIZE_KEYS = ("slice", "slices", "hosts", "devices_per_host")
 _DEFAULT_CPU_STEPS = 100
 _MAX_CPUS, _MAX_THREADS = 4096, 1024  # as in `Context`
 _CODE: TypeAdapter[str] = TypeAdapter(values.Code)
@@ -74,15 +74,15 @@ def _device(value: object) -> object:
     return DeviceConfig.model_validate(value) if is_long else _CODE.validate_python(value)
 
 
-_HostCount = Annotated[values.Positive, Field(le=values.RESOURCE_STEPS)]
-_HOST_COUNT: TypeAdapter[int] = TypeAdapter(_HostCount)
+_Count = Annotated[values.Positive, Field(le=values.RESOURCE_STEPS)]
+_COUNT: TypeAdapter[int] = TypeAdapter(_Count)
 
 
-class HostRange(Section):
-    """The job runs on as many hosts as there is room for."""
+class Range(Section):
+    """The job runs on as many hosts, or slices, as there is room for."""
 
-    min: _HostCount
-    max: _HostCount
+    min: _Count
+    max: _Count
 
     @field_validator("max")
     @classmethod
@@ -92,16 +92,16 @@ class HostRange(Section):
         return most
 
 
-def _hosts(value: object) -> int | HostRange:
-    if isinstance(value, Mapping | HostRange):
-        return HostRange.model_validate(value)
+def _count_or_range(value: object) -> int | Range:
+    if isinstance(value, Mapping | Range):
+        return Range.model_validate(value)
     if isinstance(value, list | tuple) or re.fullmatch(r"\d+ *(-|:|\.\.) *\d+", str(value)):
         raise ValueError(values.wrong("a number, or a range as in {min: 2, max: 4}", value))
-    return _HOST_COUNT.validate_python(value)
+    return _COUNT.validate_python(value)
 
 
-def _most(hosts: int | HostRange | None) -> int | None:
-    return hosts.max if isinstance(hosts, HostRange) else hosts
+def _most(count: int | Range | None) -> int:
+    return count.max if isinstance(count, Range) else count or 1
 
 
 class JobConfig(Section):
@@ -110,7 +110,8 @@ class JobConfig(Section):
     # A validator sees only the fields above its own, so the order matters.
     name: values.Name = "job"
     slice: values.Slice | None = None
-    hosts: Annotated[int | HostRange, BeforeValidator(_hosts)] | None = None
+    slices: Annotated[int | Range, BeforeValidator(_count_or_range)] = 1
+    hosts: Annotated[int | Range, BeforeValidator(_count_or_range)] | None = None
     devices_per_host: values.Positive | None = None
     backend: Literal["numpy", "jax"] = "numpy"
     platform: Literal["cpu", "gpu", "tpu"] = "cpu"
@@ -145,9 +146,18 @@ class JobConfig(Section):
 
     @property
     def topology(self) -> Topology:
-        """With a range of hosts, that of the most hosts that the mesh allows."""
-        hosts = self.host_counts[0] if isinstance(self.hosts, HostRange) else self.hosts
-        return _topology(self.slice, hosts, self.devices_per_host)
+        """With a range, that of the most hosts that the mesh allows."""
+        hosts = self.host_counts[0] if isinstance(self.hosts, Range) else self.hosts
+        return _topology(self.slice, hosts, self.devices_per_host, self.slice_count)
+
+    @property
+    def slice_count(self) -> int:
+        """With a range, the most."""
+        return _most(self.slices)
+
+    @property
+    def hosts_per_slice(self) -> int:
+        return self.host_count // self.slice_count
 
     @property
     def host_count(self) -> int:
@@ -156,12 +166,17 @@ class JobConfig(Section):
     @property
     def host_counts(self) -> list[int]:
         """The numbers of hosts that the job can run on, largest first."""
-        if not isinstance(self.hosts, HostRange):
+        if isinstance(self.slices, Range):
+            counts = range(self.slices.max, self.slices.min - 1, -1)
+            return [count * self.hosts_per_slice for count in counts]
+        if not isinstance(self.hosts, Range):
             return [self.host_count]
         return _host_counts(self.hosts, self.devices_per_host, self.mesh)
 
     def with_hosts(self, count: int) -> "JobConfig":
-        return self if self.slice else self.model_copy(update={"hosts": count})
+        """The same job, with no range left in it."""
+        size = {"slices": count // self.hosts_per_slice} if self.slice else {"hosts": count}
+        return self.model_copy(update=size)
 
     @property
     def local_device_count(self) -> int:
@@ -204,12 +219,26 @@ class JobConfig(Section):
             return cls.model_fields[str(info.field_name)].get_default()
         return value
 
+    @field_validator("slices")
+    @classmethod
+    def _slices_have_a_shape(cls, slices: int | Range, info: ValidationInfo) -> int | Range:
+        if _most(slices) != 1 and "slice" in info.data:
+            if info.data["slice"] is None:
+                raise ValueError("say what each slice is, as in slice: v4:2x2x2")
+            try:
+                _topology(info.data["slice"], None, None, _most(slices))
+            except InvalidArgumentError as error:
+                raise ValueError(str(error)) from None
+        return slices
+
     @field_validator("hosts", "devices_per_host")
     @classmethod
     def _agrees_with_slice(cls, count: Any, info: ValidationInfo) -> Any:
         if count is None:
             return None
-        if info.data.get("slice") and isinstance(count, HostRange):
+        if info.field_name == "hosts" and _most(info.data.get("slices", 1)) != 1:
+            raise ValueError("slice and slices say how many hosts there are; remove hosts")
+        if info.data.get("slice") and isinstance(count, Range):
             raise ValueError("a slice has a fixed number of hosts; remove one of the two keys")
         if info.data.get("slice"):
             topology = _topology(info.data["slice"], None, None)
@@ -242,11 +271,13 @@ class JobConfig(Section):
             raise ValueError("needs at least one axis, as in {x: -1}")
         if list(mesh.values()).count(-1) > 1:
             raise ValueError("only one axis can be -1; give the others a size")
-        if isinstance(info.data.get("hosts"), HostRange) and -1 not in mesh.values():
+        if isinstance(info.data.get("hosts"), Range) and -1 not in mesh.values():
             raise ValueError("the number of hosts may change, so one axis must be -1")
         if all(key in info.data for key in _SIZE_KEYS):
-            slice, hosts, devices = (info.data[key] for key in _SIZE_KEYS)
-            if not isinstance(hosts, HostRange):
+            slice, slices, hosts, devices = (info.data[key] for key in _SIZE_KEYS)
+            if _most(slices) != 1:
+                _check_spans(mesh, slice, slices)
+            elif not isinstance(hosts, Range):
                 _fit(mesh, _topology(slice, hosts, devices))
             elif not _host_counts(hosts, devices, mesh):
                 raise ValueError(
@@ -294,20 +325,40 @@ class JobConfig(Section):
 
 @lru_cache(maxsize=16)
 def _topology(
-    slice: str | None, hosts: int | HostRange | None, devices_per_host: int | None
+    slice: str | None, hosts: int | Range | None, devices_per_host: int | None, slices: int = 1
 ) -> Topology:
-    return (
-        parse_slice(slice)
-        if slice
-        else Topology.for_hosts(_most(hosts) or 1, devices_per_host or 1)
-    )
+    if slice:
+        return parse_slice(slice).stacked(slices)
+    return Topology.for_hosts(_most(hosts), devices_per_host or 1)
+
+
+def _check_spans(mesh: Mapping[str, int], slice: str, slices: int | Range) -> None:
+    """The first axis spans the slices, and every other one stays inside each."""
+    (first, size), *others = mesh.items()
+    each = _topology(slice, None, None).device_coordinates[..., 0].size
+    if isinstance(slices, Range):
+        fits, need = size == -1, "-1, since their number may change"
+    else:
+        fits, need = size == -1 or size % slices == 0, f"a multiple of {slices}"
+    inside = _fixed(dict(others))
+    if not fits or each % inside:
+        cure = f"{first}: -1"
+        if each % inside:
+            cure += f", and make the other sizes divide the {each} devices of one slice"
+        elif -1 in dict(others).values():
+            cure += ", and give each other axis a size"
+        raise ValueError(
+            f"the first axis alone spans the slices, so its size must be {need}; write {cure}"
+        )
+    if not isinstance(slices, Range):
+        _fit(mesh, _topology(slice, None, None, slices))
 
 
 def _fixed(mesh: Mapping[str, int]) -> int:
     return math.prod(size for size in mesh.values() if size != -1)
 
 
-def _host_counts(hosts: HostRange, devices: int | None, mesh: Mapping[str, int]) -> list[int]:
+def _host_counts(hosts: Range, devices: int | None, mesh: Mapping[str, int]) -> list[int]:
     step = _fixed(mesh) // math.gcd(_fixed(mesh), devices or 1)
     return list(range(hosts.max - hosts.max % step, hosts.min - 1, -step))
 

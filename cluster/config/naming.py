@@ -4,23 +4,23 @@ import os
 import re
 from pathlib import Path
 
+from cluster.core import ray_internals
+
 GENERIC_STEMS = ("job", "config")
 FALLBACK_NAME = "job"
 
-_RAY_PACKAGE = "_ray_pkg_"
-_RAY_COPY = re.compile(rf"/runtime_resources/(?:working_dir|py_modules)_files/|/{_RAY_PACKAGE}")
 _URL = re.compile(r"(?!file:|local:)[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 
 
 def default_name(file: Path, folder: Path) -> str:
     name = folder.name if file.stem in GENERIC_STEMS else file.stem
     # Ray names its copy of a folder by content, so that name changes with every edit.
-    return FALLBACK_NAME if name.startswith(_RAY_PACKAGE) else name
+    return FALLBACK_NAME if name.startswith(ray_internals.PACKAGE_PREFIX) else name
 
 
 def is_ray_copy(folder: Path) -> bool:
     """Whether `folder` is in the temporary copy of the code that a Ray job runs in."""
-    return _RAY_COPY.search(str(folder)) is not None
+    return ray_internals.inside_code_copy(str(folder)) is not None
 
 
 def is_relative(path: str) -> bool:

@@ -16,12 +16,22 @@ FAN = 16  # up to this many hosts write straight to each other
 class Stage:
     """One host's view. It is among its own partners and sources, and both rise."""
 
-    starts: tuple[int, ...]  # each group's first host
+    starts: tuple[int, ...]  # each group's first place in the line
     partners: tuple[int, ...]  # one in each group
     sources: range  # the hosts that have this one as a partner
+    size: int  # of the line of hosts that the groups cut up
+    stride: int = 1  # from one host of that line to the next
 
     def towards(self, host: int) -> int:
-        return self.partners[bisect_right(self.starts, host) - 1]
+        return self.partners[bisect_right(self.starts, host // self.stride % self.size) - 1]
+
+    def moved(self, first: int, stride: int) -> "Stage":
+        """The same stage among the hosts `first`, `first + stride`, and so on."""
+        line = range(first, first + self.size * stride, stride)
+        sources = line[self.sources.start : self.sources.stop : self.sources.step]
+        return Stage(
+            self.starts, tuple(line[at] for at in self.partners), sources, self.size, stride
+        )
 
 
 @lru_cache(maxsize=4096)
@@ -36,6 +46,16 @@ def plan_stages(count: int, host: int) -> tuple[Stage, ...]:
         own = next(group for group in groups if host in group)
         partners = tuple(group[(host - group.start) % len(group)] for group in groups)
         sources = span[(host - span.start) % len(own) :: len(own)]
-        stages.append(Stage(tuple(cuts[:-1]), partners, sources))
+        stages.append(Stage(tuple(cuts[:-1]), partners, sources, count))
         span = own
     return tuple(stages)
+
+
+@lru_cache(maxsize=4096)
+def plan_stages_by_slice(count: int, host: int, slices: int) -> tuple[Stage, ...]:
+    """Inside the host's slice, and then among the hosts that have its place in each slice."""
+    if slices == 1:
+        return plan_stages(count, host)
+    own, place = divmod(host, size := count // slices)
+    inside = (stage.moved(own * size, 1) for stage in plan_stages(size, place) if size > 1)
+    return (*inside, *(stage.moved(place, size) for stage in plan_stages(slices, own)))

@@ -146,6 +146,13 @@ class Topology:
     def devices_per_task(self) -> int:
         return int(self.device_coordinates.shape[1])
 
+    def stacked(self, slices: int) -> "Topology":
+        """That many slices like this one. TopologyProto has one mesh, so they lie along z."""
+        x, y, z, cores = self.mesh_shape
+        shape = _checked_shape((x, y, z * slices, cores))
+        places = [self.device_coordinates + np.array([0, 0, z * i, 0]) for i in range(slices)]
+        return Topology(shape, np.concatenate(places))
+
     def device_ids(self) -> NDArray[np.int64]:
         """Global ids, [task][device]. As in libtpu they run over the whole mesh, not by host."""
         ids = np.zeros(self.device_coordinates.shape[:2], np.int64)

@@ -4,7 +4,7 @@ import logging
 
 from cluster.config import JobConfig
 from cluster.core import wording
-from cluster.core.topology import Topology, describe
+from cluster.core.topology import Topology, describe, parse_slice
 from cluster.eager.threads import Threads
 from cluster.record import events
 from cluster.record.stragglers import slowness
@@ -19,6 +19,9 @@ def announce(config: JobConfig, topology: Topology, threads: set[Threads]) -> No
     where = f"{hosts} of {wording.count(config.local_device_count, 'device')}"
     if config.slice:
         where = f"the {kind} slice {config.slice} ({describe(topology)})"
+    if config.slice_count > 1:
+        each = describe(parse_slice(str(config.slice)))
+        where = f"{config.slice_count} {kind} slices {config.slice} (each {each})"
     axes = ", ".join(f"{axis}={size}" for axis, size in config.mesh_axes.items())
     backend = " under JAX" if config.backend == "jax" else ""
     log.info("%s is up%s on %s, with the mesh %s", config.name, backend, where, axes)

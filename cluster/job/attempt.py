@@ -22,8 +22,8 @@ from cluster.job import nodes
 from cluster.job.announce import announce
 from cluster.job.monitor import Member, Monitor
 from cluster.job.output import Relay
-from cluster.job.placement import Reservation
 from cluster.job.preparations import Preparations
+from cluster.job.reservation import Reservation
 from cluster.job.services import Services
 from cluster.job.snapshots import RaySnapshotStore
 from cluster.job.telemetry import Telemetry
@@ -76,7 +76,10 @@ class Attempt:
     def _start(self, needs_standbys: bool) -> None:
         job, config, services, bundles = self._job, self.config, self._job.services, self._bundles
         self.fence = self._cleanup.enter_context(closing(services.new_fence())).path
-        processes, starting = zip(*job.pool.start_workers(bundles, self._own), strict=True)
+        variables = job.reservation.variables()
+        processes, starting = zip(
+            *job.pool.start_workers(bundles, variables, self._own), strict=True
+        )
         workers = [process.actor for process in processes]
         # Ray starts few processes at a time, and the workers have more to import.
         self.system = services.system
@@ -118,7 +121,7 @@ class Attempt:
             _wait_for_file_server(server, self._timeout, self._deadline)
         topology, system_pid = self._initialize(workers)
         coordinator = Member(self.system, services.node, system_pid)
-        self._cleanup.enter_context(job.snapshots.serving(self.members))
+        self._cleanup.enter_context(job.snapshots.serving(self.members, config.hosts_per_slice))
         self.monitor = Monitor(self.members, coordinator, config, self._publish)
         self._cleanup.callback(self.monitor.close)
         self.relay.bypass(self.monitor.silent)
@@ -128,8 +131,15 @@ class Attempt:
         self._cleanup.callback(self.preparations.close)
         platform = "virtual" if config.platform == "cpu" else config.platform
         hosts = [
-            events.HostInfo(host, each.pid, each.node, places[host]["NodeManagerAddress"], platform)
-            for host, each in enumerate(self.members)
+            events.HostInfo(
+                host,
+                each.pid,
+                each.node,
+                node["NodeManagerAddress"],
+                platform,
+                host // config.hosts_per_slice,
+            )
+            for host, (each, node) in enumerate(zip(self.members, places, strict=True))
         ]
         self._publish(events.AttemptReady(hosts))
         announce(config, topology, set(threads))

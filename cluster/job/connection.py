@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from cluster.core import ray_internals
 from cluster.core.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
@@ -89,7 +90,7 @@ def connect(address: str | None = None, *, working_dir: Path | None = None) -> I
 
 def in_ray_job() -> bool:
     """Whether Ray's job server started this process."""
-    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+    return ray_internals.JOB_CONFIG_VARIABLE in os.environ
 
 
 def _check_same_ray(shared: _Shared, address: str | None) -> None:
@@ -109,17 +110,17 @@ def _open(address: str | None, working_dir: Path | None, cleanup: ExitStack) -> 
     target = _choose(address)
     if target is None:
         private = cleanup.enter_context(local_ray.LocalRay())
-        cleanup.enter_context(local_ray.using_token(private.token))
+        cleanup.enter_context(ray_internals.using_token(private.token))
         cleanup.callback(ray.shutdown)
-        local_ray.join(private.address, on_loopback=True)
+        ray_internals.join(private.address, on_loopback=True)
         return Connection(private.address, is_private=True)
     on_loopback = _probe(target)
-    cleanup.enter_context(local_ray.using_token())
+    cleanup.enter_context(ray_internals.using_token())
     cleanup.callback(ray.shutdown)
     try:
         with tempfile.TemporaryDirectory(prefix="podslice-code-") as staging:
             code = None if in_ray_job() else _code_to_ship(working_dir, Path(staging))
-            local_ray.join(target.address, on_loopback=on_loopback, runtime_env=code)
+            ray_internals.join(target.address, on_loopback=on_loopback, runtime_env=code)
     except ray.exceptions.AuthenticationError:
         raise target.failed("its token is missing or wrong", TOKEN_CURE) from None
     except (ConnectionError, RuntimeError) as error:
@@ -149,7 +150,7 @@ def _choose(address: str | None) -> _Target | None:
         target = _Target(str(address), "the address given", f"{check} leave the address out.")
     elif (variable := os.environ.get("RAY_ADDRESS")) and variable != "auto":
         target = _Target(variable, "from RAY_ADDRESS", f"{check} unset RAY_ADDRESS.")
-    elif (file := local_ray.head_address_file()).is_file():
+    elif (file := ray_internals.head_address_file()).is_file():
         cure = "If that head is gone, delete the file, or give the address `local`."
         target = _Target(file.read_text().strip(), f"from {file}", cure)
     elif "auto" in (address, variable):

@@ -6,11 +6,13 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 
+from cluster.core.ray_internals import LOG_MARKERS
+
 _LONGEST_LINE = 1 << 20  # a longer one is shown in pieces
 _UNENDED_SECONDS = 0.5  # the rest of a line is usually on its way
 # Gloo's threads print their phrases one by one, so its lines come mixed up.
 LIBRARY_NOISE = re.compile(
-    rb":(?:actor_name|task_name|job_id):|\[Gloo\] Rank "
+    LOG_MARKERS + rb"|\[Gloo\] Rank "
     rb"|[0-9]*(?: is connected to [0-9]*)* (?:peer ranks\. )+Expected number of connected peer"
     rb"|[0-9]*Expected number of connected peer ranks is"
 )

@@ -26,9 +26,9 @@ from cluster.job.connection import connect
 from cluster.job.failure_policy import Cause, Decision, FailureHistory, Fault, decide, prevailing
 from cluster.job.monitor import terminated
 from cluster.job.nodes import logs_folder
-from cluster.job.placement import Reservation
 from cluster.job.ray_gang import RayGang
 from cluster.job.ray_metrics import RayMetrics
+from cluster.job.reservation import reservation_for
 from cluster.job.services import Services
 from cluster.job.shipping import Shipper
 from cluster.job.signals import Stopped, exit_if_head_goes, on_sigterm
@@ -122,7 +122,7 @@ class Controller(RayGang):
                 telemetry.events.listen(listener)
                 cleanup.callback(telemetry.events.unlisten, listener)
             cleanup.callback(self._shipper.close)
-            reservation = Reservation(config)
+            reservation = reservation_for(config)
             cleanup.callback(reservation.release)
             pool = cleanup.enter_context(closing(WorkerPool(config, name)))
             services = cleanup.enter_context(closing(Services(config, holder, self._status.path)))

@@ -110,9 +110,8 @@ class Job:
         whole = dtypes.as_array(array)
         self._open().settled_config()
         layout = Layout.for_shape(self.mesh, sharding, whole.shape)
-        hosts = Hosts(self.config.host_count, self.config.local_device_count)
         make = partial(work.put, name, whole.shape, whole.dtype, layout.sharding)
-        parts = (work.cut(whole, layout, hosts.devices(host)) for host in range(hosts.count))
+        parts = (work.cut(whole, layout, held) for held in self._positions())
         self._open().run([partial(make, held) for held in parts])
 
     def get(self, name: str) -> Array:
@@ -158,6 +157,13 @@ class Job:
             telemetry.note_result(results)
         self._is_storage_checked = True
         return results
+
+    def _positions(self) -> list[Sequence[int]]:
+        """Each host's in the mesh. Under JAX they follow the wiring, which only the hosts know."""
+        if self.config.backend == "jax":
+            return self._everywhere(work.positions)
+        hosts = Hosts(self.config.host_count, self.config.local_device_count)
+        return list(map(hosts.devices, range(hosts.count)))
 
     def _paths(self) -> Paths:
         return Paths(os.getcwd(), self._home, self.config.name, self.config.is_named)

@@ -15,9 +15,8 @@ from actors.hosts import as_finished
 from cluster.comm.failure import LostError, TerminatedError, locate
 from cluster.config import JobConfig
 from cluster.core.errors import UnavailableError
-from cluster.job import local_ray
+from cluster.job import nodes
 from cluster.job.failure_policy import Cause, Fault, prevailing
-from cluster.job.nodes import lost
 from cluster.record import events
 from cluster.runtime import activity
 from cluster.runtime.hangs import Clock, HangDetector, Pulse, hang_error
@@ -113,23 +112,30 @@ class Monitor:
         return not self._closing.wait(pause) and ray.is_initialized()
 
     def _watch_nodes(self) -> None:
-        nodes = {member.node for member in self._hosts}
+        has_warned = False
         while self._is_open(_PULSE_SECONDS):
-            with suppress(RayError):
-                self._look_for_lost_nodes()
-                draining = local_ray.draining_nodes()
-                if self._system.node in draining:
-                    cause, which = Cause.DRIVER_DRAIN, "the driver's node"
-                elif draining & nodes:
-                    cause, which = Cause.DRAIN, f"the node {min(draining & nodes)[:8]}"
-                else:
-                    continue
-                self.give_notice(Fault(cause, UnavailableError(f"{which} is being drained")))
+            for look in (self._look_for_lost_nodes, self._look_for_drains):
+                try:
+                    look()
+                except Exception as error:  # the next look may succeed, and must be made
+                    if not has_warned and self._is_open(0):
+                        has_warned = True
+                        log.warning("a look at the job's nodes failed, and is repeated: %r", error)
+
+    def _look_for_drains(self) -> None:
+        draining = nodes.draining()
+        if self._system.node in draining:
+            cause, which = Cause.DRIVER_DRAIN, "the driver's node"
+        elif own := draining & {member.node for member in self._hosts}:
+            cause, which = Cause.DRAIN, f"the node {min(own)[:8]}"
+        else:
+            return
+        self.give_notice(Fault(cause, UnavailableError(f"{which} is being drained")))
 
     def _look_for_lost_nodes(self) -> None:
         """A node that has lost its power closes no connection, and Ray takes long to see that."""
         silent = sorted(self.silent)
-        gone = lost({self._hosts[host].node for host in silent})
+        gone = nodes.lost({self._hosts[host].node for host in silent})
         for host in [each for each in silent if self._hosts[each].node in gone][:1]:
             error = LostError(f"host {host} died: it is silent, and its node takes no connection")
             locate(error, host)

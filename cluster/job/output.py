@@ -17,8 +17,7 @@ from actors import output
 from actors.hosts import wait_for_some
 from cluster.core.errors import UnavailableError
 from cluster.job.console import LIBRARY_NOISE, Console, Stream
-from cluster.job.local_ray import draining_nodes
-from cluster.job.nodes import lost, on
+from cluster.job.nodes import draining, lost, on
 from cluster.record import events
 from cluster.record.merging import table_of
 from cluster.record.metric_lines import decoded
@@ -171,7 +170,7 @@ class Relay:
                 with suppress(ray.exceptions.RayActorError, ray.exceptions.GetTimeoutError):
                     call = spare.call_here.remote(function, *arguments)
                     return ray.get(call, timeout=_STANDBY_SECONDS)
-            if source.node not in draining_nodes():  # which start no task
+            if source.node not in draining():  # which start no task
                 task = output.call_on_node.options(scheduling_strategy=on(source.node))
                 return ray.get(task.remote(function, *arguments), timeout=_READ_SECONDS)
         except RayTaskError as error:

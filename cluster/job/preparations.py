@@ -10,7 +10,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from cluster.job.placement import Reservation
+from cluster.job.reservation import Reservation
 from cluster.job.worker_pool import WorkerPool
 from cluster.runtime.snapshot_store import SnapshotStore
 

@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 @pytest.fixture(scope="session")
 def podslice_ray() -> Iterator[Connection]:
     """One private Ray for the whole session, whatever RAY_ADDRESS says."""
+    from cluster.core.ray_internals import started_by_this_process
     from cluster.job.connection import connect
-    from cluster.job.local_ray import started_by_this_process
 
     with connect("local") as connection:
         if not (connection.is_private or started_by_this_process()):

@@ -34,7 +34,6 @@ from cluster.core.errors import (
 from cluster.job import nodes
 from cluster.job.monitor import Member
 from cluster.job.services import Services
-from cluster.job.slices import NAME_LABEL
 from cluster.record import events
 from cluster.runtime.snapshot_store import SnapshotStore
 
@@ -51,12 +50,12 @@ class RaySnapshotStore(SnapshotStore):
         self._closing, self._answering = threading.Event(), threading.Lock()
 
     @contextmanager
-    def serving(self, hosts: Sequence[Member]) -> Iterator[None]:
+    def serving(self, hosts: Sequence[Member], hosts_per_slice: int) -> Iterator[None]:
         """Answers these hosts, on a thread that ends with the block."""
         self._hosts, self.nodes, self.last = hosts, [host.node for host in hosts], None
         known, here = nodes.by_id(), self._services.node
         self._stores = {i: n["Resources"].get("object_store_memory", 0) for i, n in known.items()}
-        slices = {i: node["Labels"].get(NAME_LABEL, "") for i, node in known.items()}
+        slices = {node: str(host // hosts_per_slice) for host, node in enumerate(self.nodes)}
         self._partners = [hosts[each] for each in partners(self.nodes, slices) or ()]
         if not self._partners and here not in self.nodes:
             self._partners = [Member(self._services.system, here, 0)] * len(hosts)

@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from cluster.core import ray_internals
 from cluster.record import events, metric_lines
 from cluster.record.status import Status
 from cluster.storage.locks import FileLock
@@ -56,7 +57,7 @@ def on_this_machine() -> list[Status]:
     jobs = {}
     for root in roots:
         for ray_folder in ("podslice-*", "ray"):
-            for file in Path(root).glob(f"{ray_folder}/session_2*/logs/*{_SUFFIX}"):
+            for file in Path(root).glob(f"{ray_folder}/{ray_internals.LOGS_PATTERN}/*{_SUFFIX}"):
                 with suppress(OSError, ValueError):  # another user's, or one that has just ended
                     if FileLock.is_held(f"{file}.alive"):
                         jobs[file.name] = _decode(file.read_bytes())

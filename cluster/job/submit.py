@@ -19,8 +19,9 @@ from typing import Any, TextIO
 
 from cluster.config import JobConfig, naming
 from cluster.config.references import Reference
+from cluster.core import ray_internals
 from cluster.core.errors import InvalidArgumentError, UnavailableError
-from cluster.job import local_ray, submit_files
+from cluster.job import submit_files
 from cluster.job.connection import TOKEN_CURE
 from cluster.record import provenance
 
@@ -115,8 +116,8 @@ def submit_job(
         }
         if commit := provenance.commit_of(config.folder):
             runtime_env["env_vars"] = {provenance.COMMIT_VARIABLE: commit}
-        with _talking_to(url), local_ray.quiet():
-            client = local_ray.job_client(url)
+        with _talking_to(url), ray_internals.quiet():
+            client = ray_internals.job_client(url)
             client.submit_job(
                 entrypoint=shlex.join(command), submission_id=id, runtime_env=runtime_env
             )

@@ -15,7 +15,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-_JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
+from cluster.core.ray_internals import JOB_CONFIG_VARIABLE
+
 _COMMAND = ["-c", "from cluster.cli.app import app; app(prog_name='podslice')"]
 
 
@@ -39,7 +40,7 @@ def _run_with(packages: list[str], arguments: list[str]) -> int:
         def python(self) -> str:
             return sys.executable
 
-    job = json.loads(os.environ[_JOB_CONFIG])
+    job = json.loads(os.environ[JOB_CONFIG_VARIABLE])
     runtime_env = job["runtime_env"]
     if other := {"conda", "uv"} & runtime_env.keys():
         sys.exit(
@@ -68,7 +69,7 @@ def _run_with(packages: list[str], arguments: list[str]) -> int:
             f"Install podslice on the cluster's nodes.\n{last_words}"
         )
     signal.signal(signal.SIGTERM, lambda *_: None)  # Ray signals the command too
-    env = os.environ | {_JOB_CONFIG: json.dumps(job)}
+    env = os.environ | {JOB_CONFIG_VARIABLE: json.dumps(job)}
     status = subprocess.call([python, *_COMMAND, *arguments], env=env)
     return status if status >= 0 else 128 - status
 

@@ -6,8 +6,8 @@ import zipfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from cluster.core import ray_internals
 from cluster.core.errors import ResourceExhaustedError
-from cluster.job import local_ray
 
 MOST_FILES = 100_000
 CHECKPOINT_FILES = ("ckpt-*.index", "ckpt-*.data-*")
@@ -43,7 +43,7 @@ def list_files(folder: Path, excludes: Iterable[str], most_bytes: int) -> dict[P
                 "List what the job does not need in a .rayignore file there."
             )
 
-    local_ray.visit_shipped(folder, list(excludes), add)
+    ray_internals.visit_shipped(folder, list(excludes), add)
     return sizes
 
 

@@ -19,7 +19,7 @@ from actors.hosts import as_finished
 from cluster.config import JobConfig
 from cluster.core.errors import InvalidArgumentError
 from cluster.job import nodes
-from cluster.job.placement import Bundle
+from cluster.job.bundles import Bundle
 
 _WAKE_SECONDS = 5.0
 _ACCELERATORS = {"GPU", "TPU"}
@@ -52,11 +52,17 @@ class WorkerPool:
         self._lock, self._is_closed = threading.Lock(), False
 
     def start_workers(
-        self, bundles: Sequence[Bundle], own: Callable[[Any], Any]
+        self,
+        bundles: Sequence[Bundle],
+        variables: Sequence[Mapping[str, str | None]],
+        own: Callable[[Any], Any],
     ) -> list[tuple[WorkerProcess, Any]]:
-        """A worker for each bundle, with the call that `note_started` needs the answer of."""
+        """A worker for each bundle, with the call that `note_started` needs the answer of.
+
+        `variables` are each host's for this attempt alone. None unsets one.
+        """
         awake, started = self._wake(), []
-        for bundle in bundles:
+        for bundle, own_variables in zip(bundles, variables, strict=True):
             process = next((each for each in awake if each.node == bundle.node_id), None)
             devices = self._devices.get(bundle)
             if process is None:
@@ -67,7 +73,9 @@ class WorkerPool:
                     devices = self._ask_for_devices(bundle)
             own(process.actor)
             earlier = self._earlier.get(bundle.node_id, [])
-            started.append((process, process.actor.take_over.remote(devices, earlier)))
+            started.append(
+                (process, process.actor.take_over.remote(devices, own_variables, earlier))
+            )
         for process in awake:
             ray.kill(process.actor)
         return started

@@ -5,7 +5,7 @@ marks a dimension that each device needs whole.
 """
 
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import product
@@ -52,7 +52,7 @@ class Split:
 @lru_cache(maxsize=8192)
 def plan_split(
     mesh: Mesh,
-    devices: range,
+    devices: Sequence[int],
     operands: tuple[Operand, ...],
     outputs: tuple[Labels, ...],
     new_sizes: tuple[tuple[Label, int], ...],

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import product
@@ -114,5 +114,5 @@ def plan_moves(old: Cuts, new: Cuts, hosts: Hosts, host: int) -> Moves:
     return Moves(targets, local, sends, receives, is_local, needed > FAN * old.layout.mesh.size)
 
 
-def _sender(old: Cuts, source: Block, receivers: range, hosts: Hosts) -> int:
+def _sender(old: Cuts, source: Block, receivers: Sequence[int], hosts: Hosts) -> int:
     return hosts.host_of(old.layout.holder(source, near=receivers[0]))

@@ -27,7 +27,7 @@ class Teams:
     mine: list[Team]
     is_local: bool  # every host holds all the terms of its blocks
     most_consumers: int
-    is_wide: bool  # too many hosts for each to write to all the others
+    in_stages: bool  # the hosts are too many to write to each other, or lie in several slices
 
 
 def term_of(layout: Layout, axes: tuple[str, ...], device: int) -> Term:
@@ -67,7 +67,8 @@ def plan_teams(
             mine.append(Team(block, terms, (), tuple(wanting)))
     widest = max(len(set().union(*owners.values())) for owners in holders.values())
     most_consumers = max(len(wanting) for _, wanting in consumers.values())
-    return Teams(mine, is_local, most_consumers, widest > FAN)
+    crosses_slices = 1 < hosts.slices < hosts.count and next(iter(partial.mesh.axes)) in axes
+    return Teams(mine, is_local, most_consumers, widest > FAN or crosses_slices)
 
 
 def _provider(owners: dict[int, None], consumers: dict[int, None]) -> int:

@@ -73,6 +73,7 @@ class HostInfo(msgspec.Struct):
     node: str
     address: str
     platform: str
+    slice: int = 0
 
 
 class AttemptReady(Event):

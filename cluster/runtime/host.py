@@ -64,8 +64,8 @@ class Host(VirtualChips):
     ) -> None:
         """`snapshots` has the newest step of each directory for which the job holds any."""
         self.outbox = Outbox(snapshots or {})
-        self._hosts, self._backend = config.hosts, backend
-        each, places = self._hosts.devices_each, backend.places()
+        self._hosts, self._backend = backend.arrange(config.hosts, config.mesh_axes), backend
+        each, places = self._hosts.devices_each, backend.places(self._hosts.slices)
         own = places and places[index * each : (index + 1) * each]
         super().__init__(config.job_name, index, config.chips, own)
         self.config, self.index = config, index
@@ -147,7 +147,9 @@ class Host(VirtualChips):
         options.update(intra_op_threads=self.threads.intra, inter_op_threads=self.threads.inter)
         assert self.topology is not None, "a run follows initialization"
         devices, timeout = self._backend.jax_devices, config.hang_timeout
-        tpu = JobTpuSystem(self.index, self.topology, devices, timeout, self._current, self._peers)
+        tpu = JobTpuSystem(
+            self.index, self._hosts, self.topology, devices, timeout, self._current, self._peers
+        )
         context = Context(
             **options,
             job=config.job_name,
@@ -155,7 +157,7 @@ class Host(VirtualChips):
             _site=Site(self.index, self._hosts.count, self._path_for_writing, tpu),
         )
         prefix = context.host_cpu.removesuffix("CPU:0")
-        mesh = config.mesh(self.index)
+        mesh = config.mesh(self.index, self._hosts.devices(self.index))
         device = self._backend.mesh_device(mesh, self._hosts, self.index, self._current)
         context.register_custom_device(f"{prefix}MESH:0", device)
         for kind, entry in config.custom_devices.items():

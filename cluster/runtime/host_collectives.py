@@ -25,10 +25,11 @@ _AXIS = "hosts"
 class HostCollectives:
     """Every host gets the same bits, and so does every run."""
 
-    def __init__(self, index: int, count: int, current: CurrentRun, link: Communicator) -> None:
-        self.index, self.count = index, count
+    def __init__(self, index: int, hosts: Hosts, current: CurrentRun, link: Communicator) -> None:
+        self.index, self.count = index, hosts.count
+        self.slice_index, self.slice_count = index // hosts.per_slice, hosts.slices
         self._current = current
-        self._collectives = Collectives(Hosts(count, 1), index, link)
+        self._collectives = Collectives(Hosts(hosts.count, 1, hosts.slices), index, link)
 
     def barrier(self) -> None:
         """Wait until every host is here."""

@@ -1,6 +1,7 @@
 """What a host needs of the launch file, as plain data, so that no worker imports its parser."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -41,7 +42,14 @@ class HostConfig:
             context["intra_op_threads"] = int(asked)
         return cls(
             job_name=config.job_name,
-            hardware=Hardware(config.platform, config.host_count, each, config.slice, is_counted),
+            hardware=Hardware(
+                config.platform,
+                config.host_count,
+                each,
+                config.slice,
+                is_counted,
+                config.slice_count,
+            ),
             chips=each // config.topology.mesh_shape[3],
             mesh_axes=config.mesh_axes,
             folder=config.folder,
@@ -59,11 +67,10 @@ class HostConfig:
 
     @property
     def hosts(self) -> Hosts:
-        return Hosts(self.hardware.hosts, self.hardware.devices_each)
+        return Hosts(self.hardware.hosts, self.hardware.devices_each, self.hardware.slices)
 
-    def mesh(self, host: int | None = None) -> Mesh:
-        """The job's mesh as `host` sees it. The driver has no local devices."""
-        local = range(0) if host is None else self.hosts.devices(host)
+    def mesh(self, host: int | None = None, local: Sequence[int] = ()) -> Mesh:
+        """The job's mesh as `host` sees it, at the positions `local`. The driver has none."""
         task = f"/job:{self.job_name}/replica:0/task:{host}"
         names = [f"{task}/device:TPU:{i}" for i in range(len(local))]
         return Mesh(self.mesh_axes, name=self.job_name, local_ids=local, local_devices=names)

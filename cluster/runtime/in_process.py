@@ -89,7 +89,10 @@ class ThreadGang:
         self._runner = Runner(self, config.init_timeout, min(config.hang_timeout / 4, 1))
         self._turn = threading.Lock()
         platform = "virtual" if config.platform == "cpu" else config.platform
-        hosts = [events.HostInfo(i, os.getpid(), "", "", platform) for i in range(self.count)]
+        each = config.hosts_per_slice
+        hosts = [
+            events.HostInfo(i, os.getpid(), "", "", platform, i // each) for i in range(self.count)
+        ]
         stream.publish(events.AttemptReady(hosts))
 
     def initialize(self) -> bytes:

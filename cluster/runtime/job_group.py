@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import astuple
 from typing import Any
 
 from cluster.backends.backend import Backend
@@ -40,7 +39,8 @@ class JobGroup(SnapshotGroup):
         outbox: Outbox,
     ) -> None:
         self.outbox = outbox
-        self.rank, (self.size, self.devices_each) = device.host, astuple(device.hosts)
+        self.rank, self.size = device.host, device.hosts.count
+        self.devices_each, self.slices = device.hosts.devices_each, device.hosts.slices
         self.timeout, self.owner = config.hang_timeout, config.owner
         self.own_handlers = [MeshLeaves(device), *backend.leaf_handlers(self.rank, self.size)]
         self.variables = NamedVariables(device.variables)

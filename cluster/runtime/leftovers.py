@@ -4,15 +4,17 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from cluster.core import ray_internals
 from cluster.record.events import FilesLeft
-from cluster.runtime.paths import is_ray_copy
 
 MOST_NAMED = 10
 
 
 def files_left(folder: Path, since: float) -> FilesLeft | None:
+    if ray_internals.inside_code_copy(str(folder)) is None:
+        return None
     names = []
-    for parent, folders, files in os.walk(folder) if is_ray_copy(str(folder)) else ():
+    for parent, folders, files in os.walk(folder):
         folders[:] = [name for name in folders if name != "__pycache__"]
         for path in (Path(parent, name) for name in files):
             with suppress(OSError):

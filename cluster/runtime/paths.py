@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cluster.config.naming import needs_name
+from cluster.core import ray_internals
 from cluster.core.errors import InvalidArgumentError
 from cluster.storage.files import is_url
 
 log = logging.getLogger("podslice")
 
-# Ray unpacks a job's code here, under a name that changes with every edit, and evicts it later.
-_RAY_COPY = re.compile(r".*/runtime_resources/(?:working_dir|py_modules)_files/[^/]+/?(.*)", re.S)
 _FILE_URL = re.compile(r"\A(?:file|local)://", re.I)  # a node's own disk, like any plain path
 
 
@@ -34,10 +33,10 @@ class Paths:
 
     def for_writing(self, path: str | os.PathLike[str]) -> str:
         full = self._absolute(path)
-        inside = _RAY_COPY.fullmatch(full)
+        inside = ray_internals.inside_code_copy(full)
         if inside is None:
             return full
-        relative = os.path.normpath(f"/{inside[1]}").lstrip("/")  # .. cannot leave the results
+        relative = os.path.normpath(f"/{inside}").lstrip("/")  # .. cannot leave the results
         return str(Path(self.home, "podslice_results", self.job_name, relative))
 
     def for_reading(self, path: str | os.PathLike[str]) -> str:
@@ -62,13 +61,9 @@ class Paths:
         if text == "~" or text.startswith("~/"):
             text = self.home + text[1:]
         full = Path(self.folder, os.path.expanduser(text))
-        if ".." in full.parts and not _RAY_COPY.fullmatch(str(full)):
+        if ".." in full.parts and ray_internals.inside_code_copy(str(full)) is None:
             full = full.parent.resolve() / full.name
         return str(full)
-
-
-def is_ray_copy(path: str) -> bool:
-    return _RAY_COPY.fullmatch(path) is not None
 
 
 def _exists(path: str) -> bool:

@@ -8,6 +8,7 @@ from cluster.comm.router import Router
 from cluster.core.dtypes import Array
 from cluster.core.topology import Topology
 from cluster.eager.tpu import TpuSystem
+from cluster.layout.hosts import Hosts
 from cluster.runtime.host_collectives import HostCollectives
 from cluster.runtime.run import MAIN, CurrentRun
 from cluster.runtime.transport import Transport
@@ -17,16 +18,17 @@ class JobTpuSystem(TpuSystem):
     def __init__(
         self,
         host: int,
+        hosts: Hosts,
         topology: Topology,
         jax_devices: Sequence[Any],
         timeout: float,
         current: CurrentRun,
         peers: Transport,
     ) -> None:
-        self.host, self.hosts, self.topology = host, topology.num_tasks, topology
+        self.host, self.hosts, self.topology = host, hosts.count, topology
         self._jax_devices, self.has_xla, self.timeout = jax_devices, bool(jax_devices), timeout
         self._current, self._peers = current, peers
-        self._collectives = HostCollectives(host, self.hosts, current, current)
+        self._collectives = HostCollectives(host, hosts, current, current)
 
     def configure(self) -> bytes:
         return self._peers.initialize()

@@ -1,7 +1,7 @@
 """What the driver asks of a host. Each of these is called there as `work(host, worker)`."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -88,7 +88,12 @@ def get(name: str, host: Host, worker: Worker) -> tuple[Shape, Any, Parts]:
     return shards.shape, shards.dtype, parts
 
 
-def cut(array: Array, layout: Layout, devices: range) -> Parts:
+def positions(host: Host, worker: Worker) -> Sequence[int]:
+    """Those of the mesh that this host holds."""
+    return worker.mesh.local_ids
+
+
+def cut(array: Array, layout: Layout, devices: Sequence[int]) -> Parts:
     held = (layout.box(array.shape, block) for block in layout.blocks_on(devices))
     return {box: array[boxes.index(box)] for box in held}
 

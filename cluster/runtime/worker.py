@@ -51,7 +51,7 @@ class Worker(HostCollectives):
         journal: Journal,
         open_outputs: Callable[[], Path],
     ) -> None:
-        super().__init__(device.host, device.hosts.count, current, device.replicas)
+        super().__init__(device.host, device.hosts, current, device.replicas)
         self.topology, self.mesh, self.context = topology, device.mesh, device.context
         self.variables = group.variables
         self._device, self._backend, self._save_group = device, backend, group

@@ -1,4 +1,4 @@
-"""Moves and combines blocks: inside a host first, then between hosts."""
+"""Moves and combines blocks: inside a host first, then inside a slice, then between slices."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -37,7 +37,7 @@ class Collectives:
 
     def __init__(self, hosts: Hosts, host: int, link: Communicator) -> None:
         self.hosts, self.host, self.link = hosts, host, link
-        self.router = Router(hosts.count, host, link)
+        self.router = Router(hosts.count, host, link, hosts.slices)
 
     def relayout(self, shards: Shards, layout: Layout, name: str = "") -> Shards:
         """An all-gather, an all-to-all or a local cut, as the two layouts demand."""
@@ -116,7 +116,7 @@ class Collectives:
         told = dtype if half is None else half
         signature = _signature(name, how, told, shape, axes, partial.sharding, result.sharding)
         flat = {block: array.reshape(-1) for block, array in sums.items()}
-        if plan.is_wide:
+        if plan.in_stages:
             sizes = {block: math.prod(each) for block, each in shapes.items()}
             flat = self._reduce_in_stages(signature, plan, flat, sizes, dtype.itemsize, combine)
         else:

@@ -81,7 +81,9 @@ def _sharding(leaf: Any) -> Any:
 
 
 @lru_cache(maxsize=4096)
-def _held(layout: Layout, shape: Shape, devices: range) -> tuple[Holding, tuple[Block, ...]]:
+def _held(
+    layout: Layout, shape: Shape, devices: Sequence[int]
+) -> tuple[Holding, tuple[Block, ...]]:
     lowest: dict[Block, int] = {}
     for ordinal, device in enumerate(devices):
         lowest.setdefault(layout.block_of(device), ordinal)

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import TypeAlias
 
+from cluster.core import ray_internals
 from cluster.core.errors import InvalidArgumentError
 from cluster.storage.base import Files
 from cluster.storage.files import URL, is_url, storage_for
@@ -11,8 +12,6 @@ from cluster.storage.mounts import check_savable, mount_of
 from cluster.storage.posix import LocalDisk
 
 PathLike: TypeAlias = str | os.PathLike[str]
-
-_RAY_WORKING_DIRECTORY = "/runtime_resources/working_dir_files/"
 
 
 def as_path(value: PathLike) -> str:
@@ -49,7 +48,7 @@ def as_destination(value: PathLike) -> str:
         raise InvalidArgumentError(
             f"{prefix} names a directory, not a prefix: try {os.path.join(prefix, 'ckpt')}"
         )
-    if _RAY_WORKING_DIRECTORY in storage_for(prefix).canonical(directory) + "/":
+    if ray_internals.inside_code_copy(storage_for(prefix).canonical(directory)) is not None:
         raise InvalidArgumentError(
             f"{prefix} is inside a Ray job's working directory, which Ray deletes: "
             "save to an absolute path outside it, such as one under your home directory"

@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from cluster import graph
 from cluster.backends import jax_system
+from cluster.backends.jax_wiring import device_grid
 
 graph_file, model = sys.argv[1], json.loads(sys.argv[2])
 SLICES = {"v4:2x2x2": {"chip_config_name": "megacore"}, "v5e:4x4": {}}
@@ -34,7 +35,7 @@ seen = {"on the CPU": np.asarray(function(np.ones((32, 128), np.float32))[0]).to
 for name, options in SLICES.items():
     found = get_topology_desc(name, platform="tpu", **options).devices
     devices = jax_system.checked(found, jax_system.Hardware("tpu", len(found) // 4, 4, name))
-    mesh = Mesh(np.array(devices), ("data",))
+    mesh = Mesh(device_grid(devices, [len(devices)], 1), ("data",))
     by_row = NamedSharding(mesh, PartitionSpec("data"))
     step, state = finetune_jax.make_step(mesh, model, optax.adamw(1e-4))
     seen[name] = {

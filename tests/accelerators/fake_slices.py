@@ -3,20 +3,23 @@
 import json
 import os
 import time
+from itertools import groupby
 
 import ray
 
 from cluster import errors, start
 from cluster.config import load_config
-from cluster.job import connection, placement
-from cluster.job.local_ray import LocalRay, free_resources
+from cluster.core.ray_internals import free_resources
+from cluster.job import connection
+from cluster.job.local_ray import LocalRay
+from cluster.job.reservation import reservation_for
 
 TPU = {"backend": "jax", "platform": "tpu", "slice": "v4:2x2x2"}
 GPU = {"backend": "jax", "platform": "gpu", "devices_per_host": 2}
 seen = {}
 
 
-def add_host(local, name, worker):
+def add_host(local, name, worker, gpus=0):
     # With any of the four unset, Ray would ask a cloud metadata server.
     env = {
         "TPU_NAME": name,
@@ -24,11 +27,11 @@ def add_host(local, name, worker):
         "TPU_ACCELERATOR_TYPE": "v4-16",
         "TPU_TOPOLOGY": "2x2x2",
     }
-    local.add_node(env=env, num_cpus=1, resources={"TPU": 4})
+    local.add_node(env=env, num_cpus=1, num_gpus=gpus, resources={"TPU": 4})
 
 
 def reserve(keys, seconds=30, tell=lambda lack: None):
-    reservation = placement.Reservation(load_config(keys))
+    reservation = reservation_for(load_config(keys))
     reservation.fill(time.monotonic() + seconds, tell, set(), False)
     return reservation
 
@@ -57,8 +60,8 @@ def places(reserved):
     return [[each.node["Labels"][key] for key in keys] for each in reserved.bundles]
 
 
-with LocalRay(num_cpus=1, num_gpus=5) as local:
-    add_host(local, "a-broken", 0)
+with LocalRay(num_cpus=1, num_gpus=2) as local:
+    add_host(local, "a-broken", 0, gpus=3)
     add_host(local, "whole", 1)
     add_host(local, "whole", 0)
     os.environ.update(local.env)
@@ -78,6 +81,14 @@ with LocalRay(num_cpus=1, num_gpus=5) as local:
         seen["other generation"] = refusal(reserve, TPU | {"slice": "v5p:2x2x2"}, 0)
         seen["one host"] = refusal(reserve, TPU | {"slice": "v4:2x2x1"}, 0)
         seen["too many CPUs"] = refusal(reserve, TPU | {"resources": {"CPU": 2}}, 0)
+
+        for hosts in (2, 5):
+            packed = reserve(GPU | {"hosts": hosts, "devices_per_host": 1})
+            nodes = [bundle.node_id for bundle in packed.bundles]
+            seen[f"{hosts} packed"] = sorted(len(list(run)) for _, run in groupby(nodes))
+            packed.release()
+        seen["two slices"] = refusal(reserve, TPU | {"slices": 2}, 0)
+        seen["groups after two slices"] = groups_left()
 
         elastic = reserve(GPU | {"hosts": {"min": 1, "max": 4}})
         seen["gpus"] = [elastic.config.host_count, elastic.bundles[0].group.bundle_specs]

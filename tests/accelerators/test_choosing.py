@@ -3,7 +3,7 @@ from ray._private.accelerators.tpu import VALID_TPU_TOPOLOGY, infer_tpu_pod_type
 from ray.util.tpu import get_tpu_worker_resources
 
 from cluster.config import load_config
-from cluster.job.slices import Wanted, shortage, survey
+from cluster.job.tpu_slices import Wanted, shortage, survey
 
 
 def wanted(slice):
@@ -53,6 +53,13 @@ def test_a_near_miss_does_not_fit(slice, nodes, has):
     slices = survey(nodes, {node["NodeID"]: node["Resources"] for node in nodes})
     assert not any(each.fits(wanted(slice)) for each in slices)
     assert shortage(wanted(slice), slices).endswith(has)
+
+
+@pytest.mark.parametrize("tpus", [4, 8], ids=["chips-as-on-gke", "devices-as-on-a-plain-vm"])
+def test_v7x_is_found_however_ray_counts_it(tpus):
+    nodes = hosts("v7x-16", "2x2x2", [0, 1], tpus)
+    [found] = survey(nodes, {node["NodeID"]: node["Resources"] for node in nodes})
+    assert found.fits(wanted("v7x:2x2x2"))
 
 
 def test_one_chip_in_use_makes_a_slice_busy():

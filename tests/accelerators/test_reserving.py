@@ -74,6 +74,15 @@ def test_a_range_takes_as_many_gpu_hosts_as_fit(seen):
     assert seen["gpus"] == [2, [{"CPU": 0.01, "GPU": 2}] * 2]
 
 
+def test_gpu_hosts_are_packed_and_neighbours_have_adjacent_ranks(seen):
+    assert (seen["2 packed"], seen["5 packed"]) == ([2], [2, 3])
+
+
+def test_one_slice_of_two_is_not_taken(seen):
+    assert "1 of 2 slices is missing: no other TPU slice v4:2x2x2" in seen["two slices"]
+    assert seen["groups after two slices"] == 0
+
+
 def test_nodes_without_chips_do_not_run_the_job_on_their_cpus(seen):
     assert seen["start"].startswith("FailedPreconditionError"), seen["start"]
     assert "JAX has no TPU to use" in seen["start"]

@@ -4,9 +4,11 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+from jax.experimental import mesh_utils
 
 from cluster import Topology, errors, start
 from cluster.backends.jax_system import Hardware, checked, places_of
+from cluster.backends.jax_wiring import device_grid
 from cluster.backends.virtual import VirtualChips
 from cluster.core.topology import parse_slice
 from cluster.runtime.system import System
@@ -91,3 +93,49 @@ def test_missing_devices_are_an_error_not_a_fall_back(thread_job, keys, message)
     thread_job(backend="jax")  # JAX is now up, on the CPU alone
     with pytest.raises(errors.FailedPreconditionError, match=message):
         thread_job(backend="jax", **keys)
+
+
+class Chip(SimpleNamespace):
+    __hash__ = object.__hash__
+
+
+def slices_of(name, kind, count):
+    one = devices_of(name, kind)
+    hosts = one[-1].process_index + 1
+    return [
+        Chip(
+            **vars(d) | {"id": d.id + 100_000 * at, "process_index": d.process_index + hosts * at},
+            slice_index=at,
+            platform="tpu",
+        )
+        for at in range(count)
+        for d in one
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "shape"),
+    [
+        ("v5e:4x4", "TPU v5 lite", (16,)),
+        ("v5e:4x4", "TPU v5 lite", (2, 8)),
+        ("v5p:2x2x2", "TPU v5p", (4, 2)),
+        ("v4:2x4x4", "TPU v4", (1, 8, 4)),
+    ],
+)
+def test_the_mesh_is_the_one_that_jax_builds_for_one_slice_and_for_two(name, kind, shape):
+    devices = slices_of(name, kind, 2)
+    by_id, each = sorted(devices, key=lambda device: device.id), len(devices) // 2
+    options = {"allow_split_physical_axes": kind == "TPU v5 lite"}  # as in jax.make_mesh
+    one = mesh_utils.create_device_mesh(shape, by_id[:each], **options)
+    assert device_grid(devices[:each], shape, 1).tolist() == one.tolist()
+    between = (2, *[1] * (len(shape) - 1))
+    two = mesh_utils.create_hybrid_device_mesh(shape, between, by_id, **options)
+    assert device_grid(devices, two.shape, 2).tolist() == two.tolist()
+
+
+def test_several_slices_are_checked_one_by_one_and_stacked():
+    devices, wanted = slices_of("v4:2x2x2", "TPU v4", 2), Hardware("tpu", 4, 4, "v4:2x2x2", True, 2)
+    planned = parse_slice("v4:2x2x2").stacked(2).device_coordinates.reshape(-1, 4)
+    assert places_of(checked(devices, wanted), 2) == list(map(tuple, planned.tolist()))
+    with pytest.raises(errors.FailedPreconditionError, match=r"2 slices.*in 1.*MEGASCALE"):
+        checked(devices[:8], wanted)

@@ -52,3 +52,11 @@ def test_json(draw):
 def test_bad_slice():
     with pytest.raises(InvalidArgumentError, match="GENERATION:SHAPE"):
         topology("[v4]")
+
+
+def test_a_launch_files_slices_are_listed(draw, tmp_path):
+    (file := tmp_path / "job.yaml").write_text("slice: v4:2x2x2\nslices: {min: 1, max: 2}")
+    assert draw(str(file)) == draw("v4:2x2x2", slices=2)
+    assert "  slice 1: hosts 2, 3" in draw(str(file)).splitlines()
+    report = json.loads(draw(str(file), json=True))
+    assert (report["slices"], report["num_tasks"], report["mesh_shape"]) == (2, 4, [2, 2, 4, 1])

@@ -25,15 +25,15 @@ MIB = 1 << 20
 # A node's processes inherit the mounts of the process that starts them.
 WITH_MOUNTS = """
 import ctypes, subprocess
-from cluster.job import local_ray
-def start_node(folder, head, options, start=local_ray._start_node):
+from cluster.core import ray_internals
+def start_node(folder, head, options, start=ray_internals.start_node):
     if head is None:
         return start(folder, head, options)
     own, common = options.pop("mount")
     assert ctypes.CDLL(None).unshare(0x20000) == 0
     subprocess.run(["mount", "--bind", own, common], check=True)
     return start(folder, head, options)
-local_ray._start_node = start_node
+ray_internals.start_node = start_node
 """
 
 

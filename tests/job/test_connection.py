@@ -63,7 +63,7 @@ def test_joining_a_running_head(run_python, tmp_path):
         import os, pathlib, sys
         import ray
         from cluster.core.errors import UnavailableError
-        from cluster.job import local_ray
+        from cluster.core import ray_internals
         from cluster.job.connection import connect
 
         token = os.environ.pop("RAY_AUTH_TOKEN")
@@ -90,7 +90,7 @@ def test_joining_a_running_head(run_python, tmp_path):
             assert files == ["data.txt"], files
         assert not ray.is_initialized()
 
-        local_ray.join(os.environ["RAY_ADDRESS"], on_loopback=True)
+        ray_internals.join(os.environ["RAY_ADDRESS"], on_loopback=True)
         with connect() as theirs:
             assert not theirs.is_private
         assert ray.is_initialized()

@@ -1,6 +1,6 @@
 """What a save says of itself."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from cluster.core import wording
 
@@ -11,6 +11,7 @@ class DeviceReport:
     device: int
     blocks: int
     size: int
+    host_seconds: float = field(compare=False)  # in which its host wrote all of its shards
 
 
 @dataclass(frozen=True, slots=True)

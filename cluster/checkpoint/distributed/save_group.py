@@ -36,6 +36,7 @@ class SaveGroup(ABC):
     timeout_setting = "`timeout`"
     noun = "rank"
     devices_each: int | None = None
+    slices = 1  # ranks are numbered slice by slice
     owner = Owner()
     disks = Disks()
     own_handlers: Sequence[LeafHandler] = ()

@@ -53,8 +53,11 @@ class Order(NamedTuple):
     piece: Box
 
 
-def plan_save(kinds: Sequence[Kind], ranks: int) -> dict[Writer, list[Order]]:
-    """Each device's orders, by rising rank and device. O(holders + pieces log ranks)."""
+def plan_save(kinds: Sequence[Kind], ranks: int, slices: int = 1) -> dict[Writer, list[Order]]:
+    """Each device's orders, by rising rank and device. O(holders + pieces log ranks).
+
+    Ranks are numbered slice by slice. Among holders with equal loads, the slices take turns.
+    """
     plan: dict[Writer, list[Order]] = {}
     loads, shared = [0] * ranks, []
     sizes = [math.prod(kind.shape) * kind.dtype.itemsize * kind.tensors for kind in kinds]
@@ -68,15 +71,21 @@ def plan_save(kinds: Sequence[Kind], ranks: int) -> dict[Writer, list[Order]]:
             else:
                 plan.setdefault(holders[0], []).append(order)
                 loads[holders[0].rank] += size
-    heaps: dict[int, list[tuple[int, Writer]]] = {}  # by the list of holders
+    heaps: dict[int, list[tuple[int, int, Writer]]] = {}  # by the list of holders
     for size, order, holders in sorted(shared, key=lambda each: -each[0]):
         if (heap := heaps.get(id(holders))) is None:
-            heap = heaps[id(holders)] = sorted((loads[each.rank], each) for each in holders)
-        while heap[0][0] != loads[(writer := heap[0][1]).rank]:
-            heapq.heapreplace(heap, (loads[writer.rank], writer))
+            turns = ((loads[w.rank], _turn(w, ranks, slices, len(heaps)), w) for w in holders)
+            heap = heaps[id(holders)] = sorted(turns)
+        while heap[0][0] != loads[(writer := heap[0][2]).rank]:
+            heapq.heapreplace(heap, (loads[writer.rank], heap[0][1], writer))
         plan.setdefault(writer, []).append(order)
         loads[writer.rank] += size
     return {writer: sorted(plan[writer]) for writer in sorted(plan)}
+
+
+def _turn(writer: Writer, ranks: int, slices: int, first_slice: int) -> int:
+    own_slice, place = divmod(writer.rank, ranks // slices)
+    return place * slices + (own_slice - first_slice) % slices
 
 
 def _orders(number: int, kind: Kind, unit: int | None) -> Iterator[tuple[Order, list[Writer]]]:

@@ -41,6 +41,7 @@ class Home(Protocol):
     timeout_setting: str
     noun: str
     devices_each: int | None
+    slices: int
     disks: Disks
 
     def commit(self, method: str, *arguments: Any) -> Any: ...
@@ -70,6 +71,7 @@ class _Share(NamedTuple):
 class _Written(NamedTuple):
     sizes: dict[Destination, int]
     with_nans: set[str]
+    seconds: float
 
 
 class SaveTask:
@@ -132,7 +134,8 @@ class SaveTask:
                 return rank
         self._partitions = [offer.partition for offer in offers]
         self._common = kinds.common(self._partitions)
-        self._orders = plan_save(self._snapshot.kinds_of(offers, self._common), len(offers))
+        found = self._snapshot.kinds_of(offers, self._common)
+        self._orders = plan_save(found, len(offers), self._home.slices)
         return None
 
     def _begin(self) -> list[_Share]:
@@ -166,10 +169,11 @@ class SaveTask:
             f"{who} did not write its shards within {self._home.timeout_setting} "
             f"({self._home.timeout:g} s): check the storage, or allow longer"
         )
+        started = time.monotonic()
         sizes = within(self._home.timeout, write, late) if share.orders else {}
         if snapshot.is_void:
             raise FailedPreconditionError(f"{who} was interrupted, so its state may have changed")
-        return _Written(sizes, with_nans)
+        return _Written(sizes, with_nans, time.monotonic() - started)
 
     def _commit(self, outcomes: Sequence[_Written | Failure], started: float) -> SaveReport:
         request, written = self._request, without_failures(outcomes)
@@ -181,6 +185,7 @@ class SaveTask:
                 device,
                 sum(order.stop - order.start for order in self._orders[writer]),
                 written[writer.rank].sizes[part],
+                written[writer.rank].seconds,
             )
             for (writer, part), device in zip(self._parts.items(), self._devices, strict=True)
         )

@@ -20,6 +20,7 @@ from cluster.core.dtypes import STRING, Array, Shape
 from cluster.core.errors import InvalidArgumentError
 
 _SHARDINGS_REMEMBERED = 4096
+_RESTORES_KEYS = (0, 10, 2)  # the first version whose wrap_key_data takes a dtype
 
 
 class JaxLeaves(LeafHandler):
@@ -45,6 +46,11 @@ class JaxLeaves(LeafHandler):
         if leaf.is_deleted():
             raise InvalidArgumentError(
                 "it was donated to a step, or deleted: save the state that the step returned"
+            )
+        if is_key(leaf) and jax.__version_info__ < _RESTORES_KEYS:
+            raise InvalidArgumentError(
+                f"JAX {jax.__version__} could not restore a PRNG key: upgrade to 0.10.2 or later, "
+                "or save jax.random.key_data(key)"
             )
         array = jax.random.key_data(leaf) if is_key(leaf) else leaf
         dtype = dtypes.as_array_dtype(array.dtype)

@@ -111,7 +111,7 @@ class _Memory:
     def __init__(self, ranks: SnapshotGroup, spec: DirectorySpec, step: int) -> None:
         self._ranks, self._spec, self._step = ranks, spec, step
         self.timeout, self.timeout_setting = ranks.timeout, ranks.timeout_setting
-        self.noun, self.devices_each = ranks.noun, ranks.devices_each
+        self.noun, self.devices_each, self.slices = ranks.noun, ranks.devices_each, ranks.slices
         self._outgoing = _Outgoing(ranks.outbox, step)
         self.disks: Disks = self._outgoing
 

@@ -16,7 +16,7 @@ from bench.recovery.training import HOSTS, SLOT, fresh_state
 from bench.report import table
 from bench.results import duration
 from cluster import start
-from cluster.job.local_ray import stored_bytes
+from cluster.core.ray_internals import stored_bytes
 
 BLOCKS, BLOCK_STEPS, _WARM_UP = 8, 3, 40
 SIZES = ((2, 64), (2, 640), (16, 512))  # hosts, and MiB in all

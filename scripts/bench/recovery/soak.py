@@ -25,8 +25,9 @@ from bench.recovery.rays import add_slot, apart, ray_with
 from bench.report import table
 from cluster import checkpoint, ops, start
 from cluster.checkpoint.tools.comparing import compare
+from cluster.core.ray_internals import stored_bytes
 from cluster.job.job import Job
-from cluster.job.local_ray import LocalRay, stored_bytes
+from cluster.job.local_ray import LocalRay
 from cluster.record import events
 
 FAULTS, HOSTS, ROWS = 100, 2, 512

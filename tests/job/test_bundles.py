@@ -1,6 +1,6 @@
 import pytest
 
-from cluster.job.placement import shortage
+from cluster.job.bundles import shortage
 
 TPU_NODE, CPU_NODE = {"CPU": 8, "TPU": 4}, {"CPU": 64}
 
