@@ -68,6 +68,6 @@ def test_reading_a_checkpoint_loads_ml_dtypes_only_for_its_types(tmp_path):
 
 def test_rays_private_modules_are_named_in_one_file():
     root = Path(cluster.__file__).parents[1]
-    private = re.compile(r"\bray\.(_|dashboard\b)|runtime_resources|RAY_JOB_CONFIG_JSON")
+    private = re.compile(r"\bray\.(_(?!_)|dashboard\b)|runtime_resources|RAY_JOB_CONFIG_JSON")
     files = [*root.glob("cluster/**/*.py"), *root.glob("actors/*.py")]
     assert [file.name for file in files if private.search(file.read_text())] == ["ray_internals.py"]

@@ -51,7 +51,7 @@ class Report:
 
 def check(config: JobConfig, address: str | None = None, in_process: bool = False) -> Report:
     started, paths = time.monotonic(), paths_of(config)
-    directory = config.checkpoints and paths.for_saving(config.checkpoints.directory)
+    directory = paths.for_saving(config.checkpoints.directory) if config.checkpoints else None
     report = Report(config.name, config.local_device_count, directory)
     # With no directory and no output, a job keeps no record and takes no lease.
     quiet: dict[str, Any] = {"checkpoints": None, "output": None, "restarts": 0}

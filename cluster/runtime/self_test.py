@@ -136,11 +136,11 @@ def _all_reduce_in_xla(worker: Worker) -> Timing:
 
     mesh, each = worker.jax_mesh, BYTES // 4 // len(worker.mesh.local_ids)
     split, whole = jax.P(mesh.axis_names), jax.P()  # type: ignore[no-untyped-call]
-    parts = jax.make_array_from_callback(
-        (mesh.size, each),
-        jax.NamedSharding(mesh, split),
-        lambda at: _pattern(each, at[0].start or 0)[None] if at else None,
-    )
+
+    def row(at: Any) -> Array:
+        return _pattern(each, at[0].start or 0)[None]
+
+    parts = jax.make_array_from_callback((mesh.size, each), jax.NamedSharding(mesh, split), row)
     add = partial(jax.lax.psum, axis_name=mesh.axis_names)
     program = jax.jit(jax.shard_map(add, mesh=mesh, in_specs=split, out_specs=whole))
     total, seconds = _best(lambda: program(parts).block_until_ready(), worker.barrier)

@@ -16,20 +16,19 @@ from cluster.job.local_ray import LocalRay
 folder, seen = Path(sys.argv[1]), {}
 WHOLE = np.arange(1 << 12, dtype=np.float32)
 # The nodes have no chips, so their workers compute on CPU devices. All else is as on TPUs.
-(folder / "on_cpus.py").write_text("""
+(folder / "sitecustomize.py").write_text("""
 import dataclasses, os
 from ray._private.accelerators import tpu
 from cluster.backends import jax_system
 
-def setup():
-    start = jax_system.start_distributed
-    tpu.wait_for_tpu_vfio_ready = lambda _: os.environ.update(WAITED="yes")
+start = jax_system.start_distributed
+tpu.wait_for_tpu_vfio_ready = lambda _: os.environ.update(WAITED="yes")
 
-    def on_cpus(wanted, *rest):
-        assert os.environ.pop("WAITED") == "yes"
-        return start(dataclasses.replace(wanted, platform="cpu"), *rest)
+def on_cpus(wanted, *rest):
+    assert os.environ.pop("WAITED") == "yes"
+    return start(dataclasses.replace(wanted, platform="cpu"), *rest)
 
-    jax_system.start_distributed = on_cpus
+jax_system.start_distributed = on_cpus
 """)
 KEYS = {
     "backend": "jax",
@@ -37,7 +36,7 @@ KEYS = {
     "slice": "v7x:2x2x2",
     "restarts": 1,
     "checkpoints": {"directory": str(folder / "run")},
-    "runtime_env": {"worker_process_setup_hook": "on_cpus.setup"},
+    "env": {"PYTHONPATH": os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])},
 }
 
 
@@ -45,7 +44,6 @@ def add_host(name, worker):
     # With any of the first four unset, Ray would ask a cloud metadata server.
     env = {"TPU_NAME": name, "TPU_WORKER_ID": str(worker), "TPU_TOPOLOGY": "2x2x2"}
     env |= {"TPU_ACCELERATOR_TYPE": "tpu7x-16", "MEGASCALE_NUM_SLICES": "7"}
-    env["PYTHONPATH"] = os.pathsep.join([str(folder), *sys.path])
     # As on a plain VM, where Ray counts v7x's devices and not its chips.
     return local.add_node(env=env, num_cpus=1, resources={"TPU": 8}, object_store_memory=80 << 20)
 

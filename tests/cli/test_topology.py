@@ -41,6 +41,7 @@ def test_a_slice_wider_than_the_terminal_is_described(draw):
 def test_json(draw):
     assert json.loads(draw("V5litepod:1x1", json=True)) == {
         "slice": "v5e:1x1",
+        "slices": 1,
         "mesh_shape": [1, 1, 1, 1],
         "num_tasks": 1,
         "devices_per_task": 1,

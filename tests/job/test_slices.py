@@ -17,19 +17,18 @@ import types
 from jax._src import mesh_utils
 from cluster.core.topology import parse_slice
 
-def setup():
-    topology = parse_slice("{slice}")
-    coordinates = topology.device_coordinates.reshape(-1, 4).tolist()
+topology = parse_slice("{slice}")
+coordinates = topology.device_coordinates.reshape(-1, 4).tolist()
 
-    def arrange(shape, devices, **_):
-        chips = [
-            types.SimpleNamespace(coords=place[:3], core_on_chip=0, cpu=device)
-            for device, place in zip(devices, coordinates)
-        ]
-        grid = mesh_utils.device_kind_handler_dict["{kind}"](shape, chips)
-        return mesh_utils.np.array([chip.cpu for chip in grid.flat]).reshape(shape)
+def arrange(shape, devices, **_):
+    chips = [
+        types.SimpleNamespace(coords=place[:3], core_on_chip=0, cpu=device)
+        for device, place in zip(devices, coordinates)
+    ]
+    grid = mesh_utils.device_kind_handler_dict["{kind}"](shape, chips)
+    return mesh_utils.np.array([chip.cpu for chip in grid.flat]).reshape(shape)
 
-    mesh_utils.device_kind_handler_dict["cpu"] = arrange
+mesh_utils.device_kind_handler_dict["cpu"] = arrange
 """
 
 
@@ -93,12 +92,11 @@ def use_the_mesh(worker, prefix):
 def test_a_mesh_in_the_order_of_the_wiring(
     podslice_job, tmp_path, slice, kind, first_hosts_positions
 ):
-    (tmp_path / "wired.py").write_text(WIRED.format(slice=slice, kind=kind))
+    (tmp_path / "sitecustomize.py").write_text(WIRED.format(slice=slice, kind=kind))
     job = podslice_job(
         backend="jax",
         slice=slice,
         env={"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])},
-        runtime_env={"worker_process_setup_hook": "wired.setup"},
     )
     job.put("w", ROWS, ("x",))
     assert job.run(use_the_mesh, str(tmp_path / "ckpt"))[0] == first_hosts_positions
