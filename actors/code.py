@@ -15,12 +15,16 @@ import ray
 
 @dataclass(frozen=True, slots=True)
 class Code:
+    """The driver's import folders, as a worker needs to know them."""
+
     node: str  # the driver's, where the folders can be used as they are
     folders: tuple[str, ...]
     archives: dict[str, Any]  # for other nodes: a folder, and a reference to its zipped sources
 
 
 class Installer:
+    """Puts the driver's folders, or copies of them, on a worker's import path."""
+
     def __init__(self, scratch: str) -> None:
         self._scratch = scratch
         self._shipped_by_ray = os.getcwd()

@@ -35,7 +35,7 @@ class FileServerActor:
     def ready(self) -> None:
         """Answers once the process is up."""
 
-    def call(self, method: str, *arguments: Any) -> tuple[Any, list[output.Record]]:
+    def call(self, method: str, *arguments: Any) -> tuple[Any, list[output.LogLine]]:
         with output.recording() as records:
             return self._server.call(method, *arguments), records
 

@@ -92,6 +92,8 @@ class HostCalls(ABC):
 
 
 class RayHosts(HostCalls):
+    """The worker actors of one attempt, by host."""
+
     def __init__(self, workers: Sequence[Any]) -> None:
         self.workers = list(workers)
         self.count = len(self.workers)

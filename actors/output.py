@@ -17,7 +17,7 @@ import ray
 from cluster.record.events import Event, Logged, as_line
 
 Offsets: TypeAlias = tuple[int, ...]  # in each of the files
-Record: TypeAlias = tuple[int, str]  # a log record's level and text
+LogLine: TypeAlias = tuple[int, str]  # a log record's level and text
 _FILES = ("out", "err", "events")
 START: Offsets = (0, 0, 0)
 MOST_BYTES_PER_READ = 1 << 20
@@ -25,7 +25,7 @@ _POLL_SECONDS = 0.05
 _filtering = threading.Lock()
 
 
-class Chunks(NamedTuple):
+class FileTails(NamedTuple):
     data: list[bytes]  # of each file
     clock: float  # of the node, as it was read
 
@@ -52,7 +52,7 @@ class EventFile(logging.Handler):
             written = self._written
             self._changed.wait_for(lambda: self._heard >= written, patience)
 
-    def read(self, offsets: Offsets, patience: float) -> Chunks:
+    def read(self, offsets: Offsets, patience: float) -> FileTails:
         """Waits for anything past `offsets`, up to which the driver has dealt with everything."""
         deadline = time.monotonic() + patience
         with self._changed:
@@ -85,9 +85,9 @@ def capture(stem: str) -> EventFile:
 
 
 @contextmanager
-def recording() -> Iterator[list[Record]]:
+def recording() -> Iterator[list[LogLine]]:
     """What this thread logs, in a process whose output the driver does not read."""
-    records: list[Record] = []
+    records: list[LogLine] = []
     thread = threading.get_ident()
 
     def keep(record: logging.LogRecord) -> bool:
@@ -107,7 +107,7 @@ def recording() -> Iterator[list[Record]]:
             log.filters = [each for each in log.filters if each is not keep]
 
 
-def replay(records: list[Record]) -> None:
+def replay(records: list[LogLine]) -> None:
     for level, text in records:
         logging.getLogger("podslice").log(level, "%s", text)
 
@@ -122,14 +122,14 @@ def sizes(stem: str) -> Offsets:
     return tuple(os.path.getsize(f"{stem}.{name}") for name in _FILES)
 
 
-def read(stem: str, offsets: Offsets) -> Chunks:
+def read(stem: str, offsets: Offsets) -> FileTails:
     """The events come last, so that they include each one that precedes the output."""
     data = []
     for name, offset in zip(_FILES, offsets, strict=True):
         with open(f"{stem}.{name}", "rb") as file:
             file.seek(offset)
             data.append(file.read(MOST_BYTES_PER_READ))
-    return Chunks(data, time.time())
+    return FileTails(data, time.time())
 
 
 def _call(function: Callable[..., Any], *arguments: Any) -> Any:

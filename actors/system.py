@@ -33,12 +33,16 @@ _ROLL_CALL_SECONDS = 5.0  # Ray takes about 2 s to find a node unreachable
 
 @dataclass(frozen=True, slots=True)
 class RunReport:
+    """What the driver hears of one run on all hosts."""
+
     outcome: Outcome
     results: list[Any]  # references, so that no result passes through this actor
     terminated: list[int]  # the hosts that have had SIGTERM
 
 
 class SystemActor:
+    """A job's singleton, on the driver's node. It outlasts the attempts."""
+
     def __init__(self, status_file: str) -> None:
         signals.on_sigterm()  # it must last until the workers have saved, and ends with the job
         self._status_file = status_file
@@ -91,7 +95,7 @@ class SystemActor:
         return write()
 
     @ray.method(concurrency_group="saves")
-    def commit(self, fence: str, method: str, *arguments: Any) -> tuple[Any, list[output.Record]]:
+    def commit(self, fence: str, method: str, *arguments: Any) -> tuple[Any, list[output.LogLine]]:
         if fence != self._fence:
             raise FailedPreconditionError("this save's workers have been replaced")
         if self._committer is None:

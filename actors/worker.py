@@ -47,6 +47,8 @@ serving: str | None = None  # in a worker's process, the name of its job's syste
 
 
 class WorkerActor:
+    """One host's process. It starts as a standby or a worker, and `join` gives it a job."""
+
     def __init__(self, output_stem: str, devices: Mapping[str, str] | None) -> None:
         """`devices` are the variables by which Ray showed this place's first worker its own."""
         if devices is not None:
@@ -208,7 +210,7 @@ class WorkerActor:
         return write()
 
     @ray.method(concurrency_group="output", enable_task_events=False)
-    def read_output(self, offsets: output.Offsets, patience: float) -> output.Chunks:
+    def read_output(self, offsets: output.Offsets, patience: float) -> output.FileTails:
         return self._outlet.read(offsets, patience)
 
     @ray.method(concurrency_group="output", enable_task_events=False)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
-from cluster.backends.virtual import Place
+from cluster.backends.virtual import Coordinates
 from cluster.checkpoint.leaves.handler import LeafHandler
 from cluster.comm.communicator import Communicator
 from cluster.core.errors import FailedPreconditionError
@@ -20,7 +20,7 @@ class Backend:
     jax_devices: Sequence[Any] = ()  # of the whole job, by host
     has_hidden_waits = False  # for other hosts, outside podslice's collectives
 
-    def places(self, slices: int) -> list[Place] | None:
+    def places(self, slices: int) -> list[Coordinates] | None:
         """Where each of the job's devices lies in its topology, if they are real chips."""
         return None
 

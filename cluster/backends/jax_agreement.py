@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from cluster.backends.jax_programs import Program
+from cluster.backends.jax_programs import XlaProgram
 from cluster.comm.communicator import Communicator
 from cluster.core.errors import FailedPreconditionError
 
@@ -22,7 +22,7 @@ class Agreement:
         self._count = self._digest = 0
         self._seen: set[int] = set()
 
-    def admit(self, program: Program) -> None:
+    def admit(self, program: XlaProgram) -> None:
         """Before a program that communicates. The hosts compare at its first run, and at times."""
         self._count += 1
         self._digest = zlib.crc32(program.fingerprint.to_bytes(4), self._digest)

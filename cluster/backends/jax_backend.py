@@ -14,7 +14,7 @@ from cluster.backends.jax_device import JaxMeshDevice
 from cluster.backends.jax_system import places_of
 from cluster.backends.jax_waits import XlaWatch, is_in_jax
 from cluster.backends.jax_wiring import device_grid
-from cluster.backends.virtual import Place
+from cluster.backends.virtual import Coordinates
 from cluster.checkpoint.leaves.handler import LeafHandler
 from cluster.checkpoint.leaves.jax_leaves import JaxLeaves, is_key, open_pytree
 from cluster.comm.communicator import Communicator
@@ -35,7 +35,7 @@ class JaxBackend(Backend):
         self.jax_devices = devices
         self._watch = XlaWatch(devices[0].platform == "cpu")
 
-    def places(self, slices: int) -> list[Place] | None:
+    def places(self, slices: int) -> list[Coordinates] | None:
         return places_of(self.jax_devices, slices)
 
     def arrange(self, hosts: Hosts, axes: Mapping[str, int]) -> Hosts:

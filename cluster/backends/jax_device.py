@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from cluster.backends.jax_agreement import Agreement
-from cluster.backends.jax_programs import Program, compile_op
+from cluster.backends.jax_programs import XlaProgram, compile_op
 from cluster.backends.jax_shards import JaxShards, Placement, require_even
 from cluster.comm.communicator import Communicator
 from cluster.core.dtypes import STRING, Opaque, Shape, name_of
@@ -23,8 +23,8 @@ from cluster.layout import Layout, Mesh
 from cluster.layout.hosts import Hosts
 from cluster.spmd.collectives import Collectives
 from cluster.spmd.device import MeshDevice
+from cluster.spmd.sharded_op import ShardedOp
 from cluster.spmd.shards import Shards
-from cluster.spmd.site import Site
 
 _MAX_PROGRAMS = 2048
 # XLA's programs want these packed, and arrays that come from the host are not.
@@ -42,7 +42,7 @@ class JaxMeshDevice(MeshDevice):
         self.collectives = Collectives(hosts, host, self.link)
         self.jax_mesh = jax_mesh
         self.placement = Placement(mesh, jax_mesh, self.devices)
-        self._programs: dict[tuple[Any, ...], Program | None] = {}
+        self._programs: dict[tuple[Any, ...], XlaProgram | None] = {}
 
     def hold(self, shards: Shards) -> Tensor:
         if not isinstance(shards, JaxShards):
@@ -98,7 +98,7 @@ class JaxMeshDevice(MeshDevice):
                 return self._launch(program, arguments)
         return self._run_on_host(op, "cannot be traced")
 
-    def _launch(self, program: Program, arguments: list[Any]) -> list[Tensor]:
+    def _launch(self, program: XlaProgram, arguments: list[Any]) -> list[Tensor]:
         if program.communicates:
             self._agreement.admit(program)
         arrays = program.run(*arguments)
@@ -110,11 +110,11 @@ class JaxMeshDevice(MeshDevice):
         return [self.hold(self.placement.wrap(layout, array)) for layout, array in made]
 
     def _run_on_host(self, op: Op, why: str) -> list[Tensor]:
-        site = Site(self, op, self._operands(op))
+        sharded = ShardedOp(self, op, self._operands(op))
         if any(map(self.holds, op.inputs)):
-            largest = max(site.inputs, key=lambda shards: np.prod(shards.shape))
+            largest = max(sharded.inputs, key=lambda shards: np.prod(shards.shape))
             self.note_gather(op.name, f"{why} and runs on the host", largest)
-        return [self.hold(self._as_wanted(each)) for each in self._run_gathered(site)]
+        return [self.hold(self._as_wanted(each)) for each in self._run_gathered(sharded)]
 
     def _as_wanted(self, shards: Shards) -> Shards:
         if self.wanted is None or self.wanted[0] != shards.shape:

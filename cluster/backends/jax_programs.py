@@ -20,7 +20,7 @@ _COLLECTIVE = re.compile("all-reduce|all-gather|all-to-all|reduce-scatter|collec
 
 
 @dataclass(frozen=True, slots=True)
-class Program:
+class XlaProgram:
     run: Callable[..., list[jax.Array]]  # of the inputs that are not static
     layouts: tuple[Layout, ...]
     complaint: str | None  # if there is one, a last output has its guard's verdict
@@ -35,7 +35,7 @@ def compile_op(
     operands: Sequence[JaxShards | Array],
     static: Sequence[bool],
     wanted: tuple[Shape, Sharding] | None,
-) -> Program | None:
+) -> XlaProgram | None:
     """None if the kernel turns out to need its inputs' values. Call it with 64 bits enabled.
 
     An output of the shape that is `wanted` gets that sharding. XLA chooses for the others.
@@ -96,7 +96,7 @@ def compile_op(
             compiled = build(final)
 
     signature = f"{call.name}({', '.join(_describe(*pair) for pair in pairs)})"
-    return Program(
+    return XlaProgram(
         compiled,
         tuple(Layout(placement.mesh, sharding) for sharding in final[:count]),
         complaint,

@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from cluster.backends.jax_cache import private_cache
-from cluster.backends.virtual import Place
+from cluster.backends.virtual import Coordinates
 from cluster.core import wording
 from cluster.core.errors import FailedPreconditionError, InvalidArgumentError
 from cluster.core.generations import find_generation, split_slice
@@ -149,9 +149,9 @@ def checked(devices: Sequence[Any], wanted: Hardware) -> list[Any]:
     return [device for own in hosts.values() for device in own]
 
 
-def places_of(devices: Sequence[Any], slices: int = 1) -> list[Place] | None:
+def places_of(devices: Sequence[Any], slices: int = 1) -> list[Coordinates] | None:
     """Each device's (x, y, z, core), with the slices stacked along z. None if they have none."""
-    places: list[Place] = []
+    places: list[Coordinates] = []
     for start in range(0, len(devices), each := len(devices) // slices):
         own = devices[start : start + each]
         found = [(*getattr(d, "coords", ()), getattr(d, "core_on_chip", 0)) for d in own]

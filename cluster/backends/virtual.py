@@ -4,13 +4,15 @@ from typing import TypeAlias
 
 from cluster.core.topology import Topology
 
-Place: TypeAlias = tuple[int, int, int, int]  # x, y, z, core
+Coordinates: TypeAlias = tuple[int, int, int, int]  # x, y, z, core
 
 
 class VirtualChips:
     """One host's side of the initialization phases. Only real chips have `places` of their own."""
 
-    def __init__(self, job: str, task: int, chips: int, places: list[Place] | None = None) -> None:
+    def __init__(
+        self, job: str, task: int, chips: int, places: list[Coordinates] | None = None
+    ) -> None:
         self._job, self._task, self._chips, self._places = job, task, chips, places
         self.topology: Topology | None = None
 
@@ -23,7 +25,7 @@ class VirtualChips:
         self.topology = None
         return self._chips
 
-    def initialize_host(self, configuration: bytes) -> list[int] | list[Place]:
+    def initialize_host(self, configuration: bytes) -> list[int] | list[Coordinates]:
         """Report each local device's place, or else its id in the planned slice, which is given."""
         if self._places is not None:
             return self._places

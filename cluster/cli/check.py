@@ -13,7 +13,7 @@ from cluster.core import wording
 from cluster.core.credentials import without_credentials
 
 if TYPE_CHECKING:
-    from cluster.job.checking import HostReport, Report
+    from cluster.job.checking import CheckReport, HostReport
     from cluster.runtime.self_test import Timing
 
 # In place of the file's, so that a verdict comes quickly. The command line overrides these too.
@@ -43,7 +43,7 @@ def check(
         raise typer.Exit(FAILED)
 
 
-def _as_json(report: "Report") -> dict[str, Any]:
+def _as_json(report: "CheckReport") -> dict[str, Any]:
     def host(index: int, own: "HostReport") -> dict[str, Any]:
         tests = {
             name: {"verified": bool(t.is_right), "seconds": t.seconds, "rate": t.size / t.seconds}
@@ -69,7 +69,7 @@ def _as_json(report: "Report") -> dict[str, Any]:
     }
 
 
-def _lines(report: "Report") -> list[str]:
+def _lines(report: "CheckReport") -> list[str]:
     lines = [*_table(report), ""] if report.hosts else []
     lines.append(f"driver: {_versions(report.driver_versions)}")
     odd = {
@@ -90,7 +90,7 @@ def _lines(report: "Report") -> list[str]:
     return [*lines, f"Passed in {took}: every result was verified, and no host is slow."]
 
 
-def _table(report: "Report") -> list[str]:
+def _table(report: "CheckReport") -> list[str]:
     tests = [name for name in _COLUMNS if name in report.hosts[0].timings]
     rows = [["host", "slice", "machine", "devices", *(name.replace("_", "-") for name in tests)]]
     for index, host in enumerate(report.hosts):

@@ -13,7 +13,7 @@ from cluster.core import wording
 from cluster.record import layout
 from cluster.record.metric_lines import Series
 from cluster.record.stragglers import slowness
-from cluster.record.summary import Failure, Summary
+from cluster.record.summary import FailureSummary, Summary
 
 _BARS, _PLOT_WIDTH, _BAR_WIDTH = "▁▂▃▄▅▆▇█", 40, 24
 _MOST_LISTED, _LONGEST_VALUE = 5, 60
@@ -184,7 +184,7 @@ def _failures(run: Summary) -> Iterator[str]:
             yield f"... and {len(later) - _MOST_LISTED:,} more, and then"
 
 
-def _place(failure: Failure) -> str:
+def _place(failure: FailureSummary) -> str:
     step = "" if failure.step is None else f", after step {failure.step:,}"
     return f"attempt {failure.attempt}{step}" if failure.attempt else "at the start"
 

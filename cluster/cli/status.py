@@ -22,7 +22,7 @@ def status(
     ] = None,
     json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Show each running job's generation, hosts, last checkpoint and whom it waits for."""
+    """Show each running job's attempt, hosts, last checkpoint and whom it waits for."""
     from cluster.job.status import encode, on_cluster, on_this_machine
 
     address = address or os.environ.get("RAY_ADDRESS")
@@ -43,7 +43,7 @@ def _lines(job: "Status") -> list[str]:
 
     has_slices = any(host.slice for host in job.hosts)
     return [
-        f"{job.name}: {job.state}, generation {job.generation} (driver process {job.driver_pid})",
+        f"{job.name}: {job.state}, attempt {job.attempt} (driver process {job.driver_pid})",
         *([f"  {progress(job)}"] if job.step is not None else []),
         *(
             f"  {f'slice {host.slice}, ' if has_slices else ''}host {host.index}: "

@@ -29,7 +29,7 @@ _STRAGGLER_SECONDS = 1.0
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class CollectiveCall:
     sequence: int
     signature: str
     line: str
@@ -41,12 +41,14 @@ class Call:
 
 
 class Channel(Group):
+    """One host's ordered sequence of collectives in one run."""
+
     def __init__(self, name: str, run: int, host: int, mailbox: Mailbox, peers: Peers) -> None:
         self.name, self.run, self.rank, self.size = name, run, host, peers.count
         self._mailbox, self._peers = mailbox, peers
-        self._calls: deque[Call] = deque(maxlen=_CALLS_REMEMBERED)
+        self._calls: deque[CollectiveCall] = deque(maxlen=_CALLS_REMEMBERED)
         self._sequence = 0
-        self.waiting_in: Call | None = None
+        self.waiting_in: CollectiveCall | None = None
         self.waited = 0.0  # seconds, for other hosts
         self._broken: Error | None = None
         self._surveys: dict[int, str] = {}
@@ -81,7 +83,7 @@ class Channel(Group):
         if self._broken is not None:
             raise self._broken
         sequence = self._sequence = self._sequence + 1
-        self._calls.append(Call(sequence, signature, self.line or user_line()))
+        self._calls.append(CollectiveCall(sequence, signature, self.line or user_line()))
         self._mailbox.pass_on_to((self.run, self.name, sequence))
         for peer, payload in {(self.rank + 1) % self.size: None, **sends}.items():
             message = Message(self.run, self.name, sequence, self.rank, signature, payload)
@@ -129,7 +131,7 @@ class Channel(Group):
         """The last collective, which shows up a host that returned while others still call."""
         self.exchange(END, {}, ())
 
-    def call_at(self, sequence: int) -> Call | None:
+    def call_at(self, sequence: int) -> CollectiveCall | None:
         return next((call for call in list(self._calls) if call.sequence == sequence), None)
 
     def survey(self, sequence: int) -> str:

@@ -40,6 +40,8 @@ def locate(error: BaseException, host: int) -> None:
 
 @dataclass(frozen=True, slots=True)
 class Failure:
+    """An exception as data, which can travel between hosts and be raised there."""
+
     host: int
     kind: str
     message: str

@@ -25,6 +25,8 @@ _COPIES = 2048
 
 
 class Lockstep:
+    """Launches the XLA collective that shows whether the hosts are in step."""
+
     def __init__(self, jax_mesh: Mesh) -> None:
         self._mesh = Mesh(jax_mesh.devices.ravel(), (_AXIS,))
         rows, whole = PartitionSpec(_AXIS), PartitionSpec()  # type: ignore[no-untyped-call]

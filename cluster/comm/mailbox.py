@@ -19,6 +19,8 @@ class Message(NamedTuple):
 
 
 class Mailbox:
+    """The messages that have reached a host and that no collective has taken yet."""
+
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._messages: dict[tuple[int, str, int], dict[int, Message]] = {}

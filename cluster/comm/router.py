@@ -17,6 +17,8 @@ _MOST_BYTES_PASSED_ON = 256 << 10
 
 @dataclass(frozen=True, slots=True)
 class Router:
+    """One host's side of the collectives that go in stages."""
+
     count: int
     host: int
     link: Communicator

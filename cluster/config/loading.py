@@ -21,10 +21,10 @@ from cluster.config.values import folder_safe
 from cluster.config.yaml_tree import read_text
 from cluster.core.errors import InvalidArgumentError, NotFoundError
 
-Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | JobConfig
+ConfigSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | JobConfig
 
 
-def load_config(source: Source, overrides: Sequence[str] = ()) -> JobConfig:
+def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> JobConfig:
     """Read and check a launch file, after applying each `KEY=VALUE` in turn.
 
     Raises one ConfigError that lists every problem.
@@ -35,7 +35,7 @@ def load_config(source: Source, overrides: Sequence[str] = ()) -> JobConfig:
 class Draft:
     """A launch file as written, with its overrides: nothing is expanded or checked yet."""
 
-    def __init__(self, source: Source, overrides: Sequence[str] = ()) -> None:
+    def __init__(self, source: ConfigSource, overrides: Sequence[str] = ()) -> None:
         self._document, self._origin = _open(source)
         for override in [overrides] if isinstance(overrides, str) else overrides:
             self._document.override(override)

@@ -9,6 +9,8 @@ from cluster.config.templates import Expansion
 
 @dataclass(frozen=True, slots=True)
 class Origin:
+    """The folder, templates and variables that a `JobConfig` was made from."""
+
     folder: Path = field(default_factory=Path.cwd)
     default_name: str | None = None  # None if a name was given
     files: dict[KeyPath, Path] = field(default_factory=dict)  # the launch file, by folders it gave

@@ -35,6 +35,8 @@ class Place:
 
 @dataclass(frozen=True, slots=True)
 class Problem:
+    """One line of a `ConfigError`."""
+
     place: Place
     text: str
     path: KeyPath = ()

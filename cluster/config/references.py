@@ -19,6 +19,8 @@ _importing = threading.RLock()
 
 @dataclass(frozen=True, slots=True)
 class Reference:
+    """A file or a module, and the name of something in it."""
+
     source: str
     attribute: str
 

@@ -22,6 +22,8 @@ _NOTHING = "${PODSLICE_NEVER_SET}"
 
 
 class Expansion(NamedTuple):
+    """A value as written, as expanded, and as escaped so that Ray leaves it alone."""
+
     template: str
     text: str
     for_ray: str  # what Ray's own expansion, on a worker's node, turns into `text`
@@ -29,7 +31,7 @@ class Expansion(NamedTuple):
 
 @dataclass(slots=True)
 class Scope:
-    """What references stand for. Each method raises ValueError, with the cure, for a bad one."""
+    """The values that `${...}` can name. A bad reference is a ValueError with the cure."""
 
     name: str | None  # None if the job's name says nothing about it
     args: object

@@ -27,7 +27,7 @@ def overlap(first: Box, second: Box) -> Box | None:
     return shared if all(start < stop for start, stop in shared) else None
 
 
-def slices(box: Box) -> tuple[slice, ...]:
+def to_slices(box: Box) -> tuple[slice, ...]:
     return tuple(slice(start, stop) for start, stop in box)
 
 
@@ -41,6 +41,6 @@ def index(box: Box, within: Box | None = None) -> tuple[slice | EllipsisType, ..
     The trailing Ellipsis keeps the result a view at rank 0, where NumPy would give a scalar.
     """
     if within is None:
-        return (*slices(box), ...)
+        return (*to_slices(box), ...)
     pairs = zip(box, within, strict=True)
     return (*(slice(start - origin, stop - origin) for (start, stop), (origin, _) in pairs), ...)

@@ -20,7 +20,9 @@ _name_of = cache(name_of)
 
 @dataclass(frozen=True, slots=True)
 class Attr:
-    """`kind` is TensorFlow's, such as `int` or `list(type)`. `minimum` bounds a list's length.
+    """One attribute of an op's signature.
+
+    `kind` is TensorFlow's, such as `int` or `list(type)`. `minimum` bounds a list's length.
 
     `allowed` has strings, or the names of dtypes, so that to allow bfloat16 is not to import it.
     """

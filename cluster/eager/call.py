@@ -19,7 +19,7 @@ from cluster.core.errors import (
 from cluster.eager.attrs import REQUIRED
 from cluster.eager.resources import ResourceManager
 from cluster.eager.signature import Signature
-from cluster.eager.table import Kernel, Namespace, Row, keywords_of, row_of
+from cluster.eager.table import Kernel, Namespace, OpRow, keywords_of, row_of
 from cluster.eager.values import own_array, python_types
 
 Item = TypeVar("Item")
@@ -34,7 +34,10 @@ _QUIET.run(np.seterr, all="ignore")
 
 
 class Call:
-    """`attrs` must include those that an eager call infers from its inputs, such as T and N."""
+    """An op with all of its attributes, checked against its signature.
+
+    `attrs` must include those that an eager call infers from its inputs, such as T and N.
+    """
 
     __slots__ = (
         "_kernel",
@@ -51,7 +54,7 @@ class Call:
         "signature",
     )
 
-    def __init__(self, name: str, attrs: Mapping[str, Any], row: Row | None = None) -> None:
+    def __init__(self, name: str, attrs: Mapping[str, Any], row: OpRow | None = None) -> None:
         self.name, self.row = name, row or row_of(name)
         self.signature = signature = self.row.signature
         try:

@@ -19,19 +19,19 @@ from cluster.eager.binding import bind
 from cluster.eager.call import Call, Runner
 from cluster.eager.custom_device import CustomDevice, returned
 from cluster.eager.handlers import Handler, Handlers
+from cluster.eager.host_in_job import HostInJob
 from cluster.eager.op_queue import OpQueue
 from cluster.eager.placement import Devices
 from cluster.eager.pool import WORTH_A_THREAD, Pool
-from cluster.eager.recorder import Recorder
+from cluster.eager.recorder import OpRecorder
 from cluster.eager.resources import ResourceManager
-from cluster.eager.routes import Key, Route, find_route
-from cluster.eager.site import Site
+from cluster.eager.routes import Route, RouteKey, find_route
 from cluster.eager.tensor import Tensor
 from cluster.eager.threads import BLAS, Threads
 from cluster.eager.tpu import TpuAccess
 from cluster.eager.user_ops import UserRow, signature_for
 from cluster.eager.values import own_array
-from cluster.eager.watcher import Watching
+from cluster.eager.watcher import Watchers
 
 # The collector may interrupt a thread that holds a lock the queue needs, so it cannot wait long.
 _COLLECTION_WAIT_SECONDS = 1.0
@@ -52,17 +52,17 @@ class Context:
         fallback: str | None = None,
         job: str = "localhost",
         task: int = 0,
-        _site: Site | None = None,
+        _in_job: HostInJob | None = None,
     ) -> None:
         self._devices = Devices(job, task, cpus, placement)
-        self._routes: dict[Key, Route] = {}
+        self._routes: dict[RouteKey, Route] = {}
         self._closed = False
         self.revision = 0  # internal: counts changes to the handlers and the custom devices
         self.host_cpu = next(iter(self._devices.physical))
-        self._site = _site or Site(task)
-        self.resources = ResourceManager(TpuAccess(self._site.tpu))
-        self.recorder: Recorder | None = None
-        self._watching: Watching | None = None
+        self._in_job = _in_job or HostInJob(task)
+        self.resources = ResourceManager(TpuAccess(self._in_job.tpu))
+        self.recorder: OpRecorder | None = None
+        self._watching: Watchers | None = None
         self._rows: dict[str, UserRow] = {}
         threads = Threads.choose(
             intra_op_threads, inter_op_threads, width=cpus if asynchronous else 1
@@ -74,7 +74,7 @@ class Context:
         if intra_op_threads or inter_op_threads:
             BLAS.claim(threads.intra)
             self._release_blas = weakref.finalize(self, BLAS.release, threads.intra)
-        if _site is None:  # a job's driver speaks for all hosts
+        if _in_job is None:  # a job's driver speaks for all hosts
             _log.info("the context has %s", threads)
         self._queue = OpQueue(self._inter) if asynchronous else None
         if self._queue is not None:

@@ -14,6 +14,8 @@ Groups: TypeAlias = tuple[tuple[int, ...], ...]
 
 
 class Collective(ABC):
+    """A cross-replica op: which replicas feed each replica, and how their tensors combine."""
+
     @abstractmethod
     def sources(self, replica: int) -> tuple[int, ...]: ...
 
@@ -36,6 +38,8 @@ class _Grouped(Collective):
 
 @dataclass(frozen=True)
 class Sum(_Grouped):
+    """`CrossReplicaSum`, within each group."""
+
     def result(self, xp: Any, values: Mapping[int, Any], replica: int) -> Any:
         total = reduce(xp.add, (widened(values[each]) for each in self.sources(replica)))
         return total.astype(values[replica].dtype)
@@ -43,6 +47,8 @@ class Sum(_Grouped):
 
 @dataclass(frozen=True)
 class AllToAll(_Grouped):
+    """`AllToAll`: each replica of a group gets one piece of every member's tensor."""
+
     split: int
     concat: int
 
@@ -55,6 +61,8 @@ class AllToAll(_Grouped):
 
 @dataclass(frozen=True)
 class Permute(Collective):
+    """`CollectivePermute`: each source's tensor goes to its target."""
+
     pairs: tuple[tuple[int, int], ...]  # source and target
 
     def sources(self, replica: int) -> tuple[int, ...]:

@@ -31,7 +31,9 @@ class Op:
 
 
 class CustomDevice:
-    """Override the three methods. Each runs on the caller's thread, and may use `self.context`.
+    """The base class of devices written in Python.
+
+    Override the three methods. Each runs on the caller's thread, and may use `self.context`.
 
     `name` and `context` are set by `Context.register_custom_device`.
     """
@@ -88,7 +90,7 @@ def execute_on(device: CustomDevice, call: Call, inputs: list[Tensor]) -> list[T
 
 
 def returned(device: CustomDevice, method: str, tensor: Any) -> Tensor:
-    """What one of a device's methods gave, once checked."""
+    """Checks that a custom device's method returned tensors, and gives them."""
     if type(tensor) is not Tensor or tensor.context is not device.context:
         raise InternalError(
             f"{type(device).__name__}.{method} gave {reprlib.repr(tensor)}: it must give "

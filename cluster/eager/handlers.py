@@ -23,7 +23,7 @@ _MAX_CACHED_RUNNERS = 4096
 
 
 class Handlers:
-    """Refers to no context, so that one that is dropped is freed at once."""
+    """A context's op handlers. It refers to no context, so a dropped one is freed at once."""
 
     def __init__(self, resources: ResourceManager, intra: Pool, fallback: str | None) -> None:
         if fallback not in (None, "tf"):

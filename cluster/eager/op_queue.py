@@ -28,7 +28,9 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
-class Failure:
+class OpFailure:
+    """The error of an asynchronous op, and whether the program has seen it."""
+
     error: BaseException
     seen: bool = False
 
@@ -49,7 +51,7 @@ class Failure:
             _log.error("an asynchronous op failed and nobody read it: %s: %s", kind, self.error)
 
 
-class Outcome:
+class OpResult:
     """What one queued op gave, once `done` is set."""
 
     __slots__ = ("done", "failure", "followers", "is_cause", "thread", "values")
@@ -58,9 +60,9 @@ class Outcome:
         self.thread = thread
         self.done = threading.Event()
         self.values: list[Any] = []
-        self.failure: Failure | None = None
+        self.failure: OpFailure | None = None
         self.is_cause = False  # the failure is this op's own, not an input's
-        self.followers: list[Job] = []  # ops that wait for this one
+        self.followers: list[QueuedOp] = []  # ops that wait for this one
 
     def settle(self) -> None:
         """Wait, without reading the failure."""
@@ -76,30 +78,34 @@ class Outcome:
 class Pending(NamedTuple):
     """Stands in for one output of a queued op."""
 
-    outcome: Outcome
+    outcome: OpResult
     place: int
 
     def wait(self) -> Any:
         return self.outcome.wait()[self.place]
 
 
-class Job(NamedTuple):
+class QueuedOp(NamedTuple):
+    """An op that waits for its turn, with its inputs and the place for its result."""
+
     call: Call
     run: Runner
     inputs: list[Any]
-    outcome: Outcome
+    outcome: OpResult
 
 
 class OpQueue:
+    """A bounded queue of ops, and the thread that runs them in order."""
+
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._flying: deque[Outcome] = deque()  # of ops left to the pool, in program order
+        self._flying: deque[OpResult] = deque()  # of ops left to the pool, in program order
         self._lock = threading.Lock()
         # SimpleQueue.put is safe inside a finalizer, which Queue.put is not.
-        self._jobs: SimpleQueue[Job | Outcome | None] = SimpleQueue()
+        self._jobs: SimpleQueue[QueuedOp | OpResult | None] = SimpleQueue()
         self._room = threading.Semaphore(MAX_QUEUED_OPS)
-        self._failures: list[Failure] = []
-        self._state_failure: Failure | None = None
+        self._failures: list[OpFailure] = []
+        self._state_failure: OpFailure | None = None
         self._skipped = 0
         self._thread = threading.Thread(target=self._serve, name="podslice-ops", daemon=True)
         self._thread.start()
@@ -108,7 +114,7 @@ class OpQueue:
     def submit(self, call: Call, run: Runner, inputs: list[Any]) -> list[Pending]:
         """Queue an op whose inputs are values or `Pending`. Waits while the queue is full."""
         outcome = self._reserve()
-        self._jobs.put(Job(call, run, inputs, outcome))
+        self._jobs.put(QueuedOp(call, run, inputs, outcome))
         return [Pending(outcome, place) for place in range(len(call.output_dtypes))]
 
     def sync(self) -> None:
@@ -124,9 +130,9 @@ class OpQueue:
             if not self._thread.is_alive():
                 atexit.unregister(self.close)
 
-    def _reserve(self) -> Outcome:
+    def _reserve(self) -> OpResult:
         _wait_for(lambda seconds: self._room.acquire(timeout=seconds), self._thread)
-        return Outcome(self._thread)
+        return OpResult(self._thread)
 
     def _serve(self) -> None:
         while self._serve_one():  # in a frame of its own, so that an idle thread holds no arrays
@@ -140,7 +146,7 @@ class OpQueue:
         except Empty:
             self._land(wait=False)  # so that an idle queue lets go of their results
             return True
-        if not isinstance(job, Job):
+        if not isinstance(job, QueuedOp):
             self._land(wait=True)
             if job is not None:
                 job.failure = self._recover()
@@ -164,7 +170,7 @@ class OpQueue:
         self._land(wait=False)
         return True
 
-    def _follows(self, job: Job) -> bool:
+    def _follows(self, job: QueuedOp) -> bool:
         """If an input is not ready, leave the op to the thread that is making that input."""
         with self._lock:
             for value in job.inputs:
@@ -173,12 +179,12 @@ class OpQueue:
                     return True
         return False
 
-    def _hands_over(self, job: Job) -> bool:
+    def _hands_over(self, job: QueuedOp) -> bool:
         nbytes = sum(getattr(_value(each), "nbytes", 0) for each in job.inputs)
         task = partial(self._run_with_followers, job)
         return nbytes >= WORTH_A_THREAD and self._pool.submit(task)
 
-    def _run_with_followers(self, job: Job) -> None:
+    def _run_with_followers(self, job: QueuedOp) -> None:
         ready = [job]
         while ready:
             job = ready.pop()
@@ -187,7 +193,7 @@ class OpQueue:
                 if not self._follows(each) and not (ready and self._hands_over(each)):
                     ready.append(each)
 
-    def _finish(self, outcome: Outcome) -> list[Job]:
+    def _finish(self, outcome: OpResult) -> list[QueuedOp]:
         with self._lock:
             outcome.done.set()
             followers, outcome.followers = outcome.followers, []
@@ -201,23 +207,23 @@ class OpQueue:
             outcome.done.wait()
             self._keep_failure(outcome)
 
-    def _keep_failure(self, outcome: Outcome) -> None:
+    def _keep_failure(self, outcome: OpResult) -> None:
         if outcome.failure is not None and outcome.is_cause:
             if len(self._failures) < _MAX_KEPT_FAILURES:
                 self._failures.append(outcome.failure)
             else:
                 outcome.failure.log_if_unseen()
 
-    def _note_state_failure(self, failure: Failure | None) -> None:
+    def _note_state_failure(self, failure: OpFailure | None) -> None:
         """After a lost assignment a read would give a stale number, so it must fail as well."""
         if failure is not None and self._state_failure is None:
             self._state_failure = failure
             failure.error.add_note("A stateful op failed, so later ones fail too until sync().")
             # The skipped op may have consumed a failure that an earlier sync() already reported.
             if not any(failure is known for known in self._failures):
-                self._failures.append(Failure(failure.error))
+                self._failures.append(OpFailure(failure.error))
 
-    def _recover(self) -> Failure | None:
+    def _recover(self) -> OpFailure | None:
         failures, self._failures, self._state_failure = self._failures, [], None
         if self._skipped:
             _log.warning("%d stateful ops were skipped after an earlier one failed", self._skipped)
@@ -234,7 +240,7 @@ def _value(value: Any) -> Any:
     return None if value.outcome.failure else value.outcome.values[value.place]
 
 
-def _run(job: Job) -> None:
+def _run(job: QueuedOp) -> None:
     outcome = job.outcome
     for value in job.inputs:
         if type(value) is Pending and value.outcome.failure is not None:
@@ -243,7 +249,7 @@ def _run(job: Job) -> None:
     try:
         outcome.values = job.run([_value(each) for each in job.inputs])
     except BaseException as error:
-        outcome.failure, outcome.is_cause = Failure(error), True
+        outcome.failure, outcome.is_cause = OpFailure(error), True
 
 
 def _wait_for(attempt: Callable[[float], bool], thread: threading.Thread) -> None:

@@ -17,7 +17,7 @@ MAX_CPUS = 4096
 
 
 class Devices:
-    """Devices go by their full names, in canonical form."""
+    """A context's CPUs and custom devices, by their full names in canonical form."""
 
     def __init__(self, job: str, task: int, cpus: int, policy: str) -> None:
         if policy not in POLICIES:

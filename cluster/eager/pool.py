@@ -14,6 +14,8 @@ _IDLE_SECONDS = 10.0
 
 
 class Pool:
+    """A thread pool that holds no threads while it is idle."""
+
     def __init__(self, size: int, name: str) -> None:
         self.size, self._name = size, name
         self._tasks: SimpleQueue[Callable[[], object] | None] = SimpleQueue()

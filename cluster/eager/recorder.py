@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from cluster.eager.custom_device import CustomDevice
 
 
-class Recorder(Protocol):
-    """Takes over a call, and makes it again on the context while it is not listening."""
+class OpRecorder(Protocol):
+    """The hook through which a gradient tape sees ops. It runs each one itself, unrecorded."""
 
     def is_listening(self) -> bool: ...
 
@@ -47,7 +47,7 @@ class Recorder(Protocol):
 
 
 def move(tensor: Tensor, compute: Callable[[], Tensor]) -> Tensor:
-    """What `compute` gives, which is `tensor`'s value in another place. Gradients pass through.
+    """Runs `compute`, a copy of `tensor` to another device or layout, so that gradients pass.
 
     Whatever makes one tensor from another without `execute` or `copy` must do so in here.
     """

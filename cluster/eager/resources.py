@@ -22,7 +22,7 @@ class Handle:
 
 
 class ResourceManager:
-    """Safe to use from any thread. The default container is the empty string."""
+    """A thread-safe store of resources, by container and name. The default container is ""."""
 
     def __init__(self, tpu: TpuAccess | None = None) -> None:
         self.tpu = tpu or _NO_JOB

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 # The outputs' dtypes, where the Python numbers are, the CPU, and what runs the op: on arrays, or
 # with no CPU, on tensors.
 Route: TypeAlias = tuple[Sequence[DType], Donors, str | None, Callable[[list[Any]], list[Any]]]
-Key: TypeAlias = tuple[Any, ...]
+RouteKey: TypeAlias = tuple[Any, ...]
 MAX_ROUTES = 4096
 
 
@@ -31,7 +31,7 @@ def find_route(
 ) -> tuple[Route, Sequence[Tensor]]:
     """The op's route, and its flat inputs."""
     routes = context._routes  # a change to the context replaces it, and so drops what we add
-    key: Key | None
+    key: RouteKey | None
     try:
         parts: list[Any] = [name, device, attrs_key(attrs) if attrs else None]
         for each in inputs:

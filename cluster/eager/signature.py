@@ -44,6 +44,8 @@ class Arg:
 
 @dataclass(frozen=True, slots=True)
 class Signature:
+    """An op's inputs, outputs and attributes, as in TensorFlow's OpDef."""
+
     name: str
     inputs: tuple[Arg, ...]
     outputs: tuple[Arg, ...]

@@ -59,7 +59,7 @@ def can_split(call: Call) -> bool:
 
 
 def run_split(call: Call, run: Runner, pool: Pool, inputs: Sequence[Any]) -> list[Any]:
-    """What `run(inputs)` gives."""
+    """The same outputs as `run(inputs)`, computed in pieces on the intra-op pool."""
     try:
         if call.name in BY_IMAGE:
             output = _by_image(call, run, pool, inputs)

@@ -22,8 +22,11 @@ _FAMILIES = "cluster.eager.kernels"
 
 
 @dataclass(slots=True)
-class Row:
-    """`host_only` marks a kernel that needs NumPy and real values, and so cannot be traced."""
+class OpRow:
+    """One op's entry in the op table.
+
+    `host_only` marks a kernel that needs NumPy and real values, and so cannot be traced.
+    """
 
     name: str
     kernel: Kernel | None = None
@@ -35,17 +38,17 @@ class Row:
         return signature_of(self.name)
 
 
-_ROWS: dict[str, Row] = {}
+_ROWS: dict[str, OpRow] = {}
 
 
-def row_of(name: str) -> Row:
+def row_of(name: str) -> OpRow:
     """The row of any of TensorFlow's ops, with a kernel or not."""
     signature_of(name)
     _load_families()
-    return _ROWS.setdefault(name, Row(name))
+    return _ROWS.setdefault(name, OpRow(name))
 
 
-def rows_with_kernels() -> list[Row]:
+def rows_with_kernels() -> list[OpRow]:
     _load_families()
     return [row for row in _ROWS.values() if row.kernel is not None]
 
@@ -62,7 +65,7 @@ def kernel(*names: str, host_only: bool = False) -> Callable[[Function], Functio
 
 def add_kernels(kernels: Mapping[str, Kernel], *, host_only: bool = False) -> None:
     for name, function in kernels.items():
-        row = _ROWS.setdefault(name, Row(name))
+        row = _ROWS.setdefault(name, OpRow(name))
         if row.kernel is not None:
             raise AlreadyExistsError(f"{name} already has a kernel, in {row.kernel.__module__}")
         row.kernel, row.host_only = function, host_only

@@ -70,7 +70,7 @@ def _reduction(name: str) -> Callable[..., Tensor]:
 
 
 class Tensor:
-    """Made by a `Context`, or by a custom device's `wrap`."""
+    """An immutable value on a device, made by a `Context` or by a custom device's `wrap`."""
 
     __slots__ = ("__weakref__", "_owner", "_shape", "_value", "context", "device", "dtype")
     __array_priority__ = 100  # an array on the left of an operator leaves the work to us

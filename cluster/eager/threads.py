@@ -17,6 +17,8 @@ MAX_THREADS = 1024
 
 @dataclass(frozen=True, slots=True)
 class Threads:
+    """The sizes of a context's intra-op and inter-op thread pools."""
+
     intra: int
     inter: int
 

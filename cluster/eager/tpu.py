@@ -12,7 +12,7 @@ from cluster.eager.cross_replica import Collective
 
 
 class TpuSystem:
-    """That of a process with no job: one virtual host. A job's has its slice, and collectives."""
+    """The TPU system as ops see it. This one, of a process with no job, is one virtual host."""
 
     host, hosts = 0, 1
     topology: Topology | None = None  # None if there is room for any number of replicas
@@ -54,6 +54,8 @@ class Queues(Protocol):
 
 
 class Replica(ABC):
+    """One replica of a TPU computation, as its cross-replica ops see it."""
+
     index: int
     count: int
 
@@ -64,6 +66,8 @@ class Replica(ABC):
 
 @dataclass(frozen=True, slots=True)
 class TpuAccess:
+    """The system, queues and replica that a TPU op's kernel may use."""
+
     system: TpuSystem = field(default_factory=TpuSystem)
     queues: Queues | None = None
     replica: Replica | None = None

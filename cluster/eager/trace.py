@@ -47,13 +47,13 @@ class Trace(Watcher):
         self._epoch = time.time_ns() - time.perf_counter_ns()
 
     def _attach(self) -> None:
-        site, path = self.context._site, self.path
-        if site.hosts > 1 or site.host:
+        in_job, path = self.context._in_job, self.path
+        if in_job.hosts > 1 or in_job.host:
             stem, suffix = os.path.splitext(path)
-            path = f"{stem}-host-{site.host}{suffix}"
-        path = site.path_for_writing(path)
-        label = {"name": f"host {site.host}"}
-        first = {"name": "process_name", "ph": "M", "pid": site.host, "args": label}
+            path = f"{stem}-host-{in_job.host}{suffix}"
+        path = in_job.path_for_writing(path)
+        label = {"name": f"host {in_job.host}"}
+        first = {"name": "process_name", "ph": "M", "pid": in_job.host, "args": label}
         try:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             self._file = FileIO(path, "w")
@@ -96,7 +96,7 @@ class Trace(Watcher):
             "ph": "X",
             "ts": (self._epoch + start) // 1000,
             "dur": (stop - start) / 1000,
-            "pid": self.context._site.host,
+            "pid": self.context._in_job.host,
             "tid": threading.get_native_id(),
             "args": {"inputs": listed, **details, "line": user_line()},
         }

@@ -11,14 +11,14 @@ from cluster.core.errors import InvalidArgumentError
 from cluster.eager.attrs import REQUIRED, Attr
 from cluster.eager.call import Call
 from cluster.eager.signature import Arg, Signature, op_names, signature_of
-from cluster.eager.table import Row
+from cluster.eager.table import OpRow
 
 MAX_ARGUMENTS = 1024
 _KINDS = {bool: "bool", int: "int", float: "float", str: "string"}
 
 
-class UserRow(Row):
-    """Its kernel is with the context's handlers. It caches its own calls, and so frees them."""
+class UserRow(OpRow):
+    """The op table's row for a user's op. The context's handlers hold its kernel."""
 
     def __init__(self, signature: Signature, gradient: Callable[..., Any] | None) -> None:
         super().__init__(signature.name, host_only=True)

@@ -19,7 +19,7 @@ Run = Callable[[], list[Tensor]]
 
 
 class Watcher(CustomDevice):
-    """With `all_ops` it sees every op of its context, and otherwise only those placed on it."""
+    """A custom device that observes ops: those placed on it, or with `all_ops` every one."""
 
     def __init__(self, all_ops: bool) -> None:
         self._all_ops = switch("all_ops", all_ops)
@@ -30,7 +30,7 @@ class Watcher(CustomDevice):
 
     def _attach(self) -> None:
         if self._all_ops:
-            self.context._watching = Watching(self, self.context._watching)
+            self.context._watching = Watchers(self, self.context._watching)
 
     def copy_to_device(self, tensor: Tensor) -> Tensor:
         if tensor._owner is self:
@@ -47,10 +47,10 @@ class Watcher(CustomDevice):
         return [self.copy_to_device(each) for each in outputs]
 
 
-class Watching:
+class Watchers:
     """A context's watchers. They see an op once, not the ops that a device runs to carry it out."""
 
-    def __init__(self, newest: Watcher, earlier: Watching | None) -> None:
+    def __init__(self, newest: Watcher, earlier: Watchers | None) -> None:
         self._watchers: tuple[Watcher, ...] = (*(earlier._watchers if earlier else ()), newest)
         self._busy: set[int] = set()
 

@@ -16,7 +16,7 @@ _FUNCTION_TENSOR = re.compile(r"([^:]+):([^:]+)(?::([0-9]{1,9}))?")
 
 
 class Spelled(int):
-    """Stands for the number of an output that no signature describes, and keeps its spelling."""
+    """An output number for an op with no known signature, which keeps the file's spelling."""
 
     text: str
 

@@ -23,6 +23,8 @@ _DTYPES = (np.dtype, Opaque)
 
 
 class Port(NamedTuple):
+    """A node's name and the number of one of its outputs."""
+
     node: str
     output: int = 0
 
@@ -32,7 +34,10 @@ class Port(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Node:
-    """`proto` holds the attributes and the device; its name, op and inputs are not kept current."""
+    """One op of a body.
+
+    `proto` holds the attributes and the device; its name, op and inputs are not kept current.
+    """
 
     name: str
     op: str
@@ -123,7 +128,10 @@ class Output(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Module:
-    """`proto` holds the rest of the GraphDef, such as its versions and the library's gradients."""
+    """A main graph and its function library.
+
+    `proto` holds the rest of the GraphDef, such as its versions and the library's gradients.
+    """
 
     main: Body
     functions: dict[str, Body]

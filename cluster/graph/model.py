@@ -9,7 +9,7 @@ from cluster.graph import meta
 
 
 class Restore(NamedTuple):
-    """Running `op`, with `prefix` fed to `filename_tensor`, fills the variables."""
+    """How to load a model's variables: run `op`, with `prefix` fed to `filename_tensor`."""
 
     op: str
     filename_tensor: str

@@ -27,7 +27,7 @@ from cluster.graph.running.control import on_host
 from cluster.graph.running.coverage import label
 from cluster.graph.running.executor import Program, execute
 from cluster.graph.running.feeds import Feed, find_feed, find_node, find_tensor
-from cluster.graph.running.linking import Linker, State, custom_device
+from cluster.graph.running.linking import Linker, SessionState, custom_device
 from cluster.graph.running.plan import Plan, Planner
 from cluster.graph.running.recording import as_result, is_followed, taping_context
 from cluster.graph.shared_names import share_names
@@ -65,7 +65,7 @@ class Session:
         self._context, self._owns_context = context or Context(), context is None
         self._device = device
         self._planner = Planner(module)
-        self._state = State(module, system)
+        self._state = SessionState(module, system)
         self._lock = threading.RLock()
         self._prepared: dict[tuple[tuple[str, ...], tuple[str, ...]], _Prepared] = {}
         self._linkers: dict[bool, Linker] = {}  # by whether they record for a gradient

@@ -21,7 +21,7 @@ from cluster.core.topology import Topology
 from cluster.job import nodes
 from cluster.job.announce import announce
 from cluster.job.monitor import Member, Monitor
-from cluster.job.output import Relay
+from cluster.job.output import OutputRelay
 from cluster.job.preparations import Preparations
 from cluster.job.reservation import Reservation
 from cluster.job.services import Services
@@ -56,7 +56,10 @@ class NodeLostError(LostError):
 
 
 class Attempt:
-    """`config` has this attempt's number of hosts, and `nodes` each host's node."""
+    """One set of workers, from their start to their end.
+
+    `config` has this attempt's number of hosts, and `nodes` each host's node.
+    """
 
     def __init__(self, job: JobResources, deadline: float, needs_standbys: bool) -> None:
         self.has_losses = False  # whether a process is known to be dead or frozen
@@ -93,7 +96,7 @@ class Attempt:
         output_plan, collector = job.telemetry.plan_outputs(staging, server is None)
         self._cleanup.callback(collector.close)
         stems = [process.stem for process in processes]
-        self.relay = Relay(
+        self.relay = OutputRelay(
             workers, stems, self.nodes, self._publish, collector, job.pool.standby_on
         )
         self._cleanup.callback(self.relay.close)
@@ -111,9 +114,9 @@ class Attempt:
         addresses = transport.Addresses(job.pool.stem, [processes[i].number for i in order])
         held = job.snapshots.catalog.newest()
         shared = (job.name, ray.put(own), job.paths, addresses, output_plan, held)
-        site = transport.DriversNode(self.system, self.fence, link)
+        driver = transport.DriversNode(self.system, self.fence, link)
         joining = [
-            actor.join.remote(*shared, site, host, crowd[machines[host]])
+            actor.join.remote(*shared, driver, host, crowd[machines[host]])
             for host, actor in enumerate(workers)
         ]
         threads = self._wait("the context", joining)

@@ -22,7 +22,7 @@ class Bundle:
 
     group: PlacementGroup
     index: int
-    node: nodes.Node
+    node: nodes.RayNode
     resources: Mapping[str, float]
     env: Mapping[str, str]  # variables that its accelerator needs
 
@@ -79,7 +79,7 @@ def allocate(
     group: PlacementGroup,
     resources: Mapping[str, float],
     held: ExitStack,
-    environment: Callable[[Sequence[nodes.Node]], Sequence[Mapping[str, str]]] | None = None,
+    environment: Callable[[Sequence[nodes.RayNode]], Sequence[Mapping[str, str]]] | None = None,
 ) -> list[Allocation]:
     """A granted group, which takes over `held`; or nothing, if one of its nodes has died since."""
     known = nodes.by_id()

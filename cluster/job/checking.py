@@ -37,7 +37,7 @@ class HostReport:
 
 
 @dataclass(slots=True)
-class Report:
+class CheckReport:
     """`problems` is empty if the job is fit to run."""
 
     name: str
@@ -49,10 +49,10 @@ class Report:
     seconds: float = 0.0
 
 
-def check(config: JobConfig, address: str | None = None, in_process: bool = False) -> Report:
+def check(config: JobConfig, address: str | None = None, in_process: bool = False) -> CheckReport:
     started, paths = time.monotonic(), paths_of(config)
     directory = paths.for_saving(config.checkpoints.directory) if config.checkpoints else None
-    report = Report(config.name, config.local_device_count, directory)
+    report = CheckReport(config.name, config.local_device_count, directory)
     # With no directory and no output, a job keeps no record and takes no lease.
     quiet: dict[str, Any] = {"checkpoints": None, "output": None, "restarts": 0}
     quiet["env"] = config.env | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
@@ -82,7 +82,7 @@ def _hosts(job: Job, describe: Callable[..., Inventory]) -> list[HostReport]:
     return [HostReport(host // job.config.hosts_per_slice, each) for host, each in found]
 
 
-def _run_tests(job: Job, report: Report, scratch: str | None) -> None:
+def _run_tests(job: Job, report: CheckReport, scratch: str | None) -> None:
     with _noting("the inventory", report):
         report.hosts = _hosts(job, self_test.inventory)
     tests = {
@@ -108,7 +108,7 @@ def _run_tests(job: Job, report: Report, scratch: str | None) -> None:
 
 
 @contextmanager
-def _noting(what: str, report: Report) -> Iterator[None]:
+def _noting(what: str, report: CheckReport) -> Iterator[None]:
     """A failure is a problem of the report. Only a lost host ends the tests."""
     try:
         yield

@@ -6,9 +6,9 @@ import os
 import socket
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -36,8 +36,6 @@ class Connection:
     address: str
     is_private: bool = False
     """podslice started this Ray, and ends it."""
-    worker_env: Mapping[str, str] = field(default_factory=dict)
-    """Variables that actors must be given."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,7 +19,7 @@ LIBRARY_NOISE = re.compile(
 
 
 @dataclass(slots=True, eq=False)
-class Stream:
+class HostOutput:
     """A host's stdout or stderr."""
 
     host: int
@@ -35,10 +35,10 @@ class Console:
 
     def __init__(self, shows_hosts: bool) -> None:
         self._shows_hosts = shows_hosts
-        self._open: Stream | None = None  # whose unended line the cursor is on
+        self._open: HostOutput | None = None  # whose unended line the cursor is on
         self._shown = ""  # of that line
 
-    def write(self, stream: Stream, data: bytes) -> None:
+    def write(self, stream: HostOutput, data: bytes) -> None:
         if not data:
             return
         *lines, stream.unended = (stream.unended + data).split(b"\n")
@@ -51,7 +51,7 @@ class Console:
             stream.unended = stream.unended[redraw:]
         self.show_unended(stream)
 
-    def show_unended(self, stream: Stream) -> None:
+    def show_unended(self, stream: HostOutput) -> None:
         text, began = stream.unended, stream.began
         if not text or began is None or LIBRARY_NOISE.match(text):
             return
@@ -59,16 +59,16 @@ class Console:
             stream.began = None
             self._draw(stream, text)
 
-    def end(self, stream: Stream) -> None:
+    def end(self, stream: HostOutput) -> None:
         line, stream.unended = stream.unended, b""
         if line:
             self._line(stream, line)
 
-    def _line(self, stream: Stream, line: bytes) -> None:
+    def _line(self, stream: HostOutput, line: bytes) -> None:
         if not LIBRARY_NOISE.match(line):
             self._draw(stream, line, end="\n")
 
-    def _draw(self, stream: Stream, line: bytes, end: str = "") -> None:
+    def _draw(self, stream: HostOutput, line: bytes, end: str = "") -> None:
         prefix = self._prefix(stream)
         text = re.sub("\r(?=.)|^(?!\r.)", lambda at: at[0] + prefix, line.decode(errors="replace"))
         if self._open is stream and text.startswith(self._shown):
@@ -87,11 +87,11 @@ class Console:
             _print("\n", self._open)
         self._open, self._shown = None, ""
 
-    def _prefix(self, stream: Stream) -> str:
+    def _prefix(self, stream: HostOutput) -> str:
         return f"[host {stream.host}] " if self._shows_hosts else ""
 
 
-def _print(text: str, stream: Stream) -> None:
+def _print(text: str, stream: HostOutput) -> None:
     file = sys.stderr if stream.is_stderr else sys.stdout
     encoding = getattr(file, "encoding", None) or "utf-8"
     with suppress(OSError, ValueError):  # a closed terminal or pipe must not end the training

@@ -83,7 +83,7 @@ class Stopping:
     fault: Fault
 
 
-State: TypeAlias = Starting | Running | Restarting | Finished | Failed | Stopping
+ControllerState: TypeAlias = Starting | Running | Restarting | Finished | Failed | Stopping
 
 
 class _Abandoned(Exception):
@@ -94,6 +94,8 @@ class _Abandoned(Exception):
 
 
 class Controller(RayGang):
+    """The driver's state machine for one job."""
+
     def __init__(
         self, config: JobConfig, paths: Paths, address: str | None, telemetry: Telemetry
     ) -> None:
@@ -177,10 +179,10 @@ class Controller(RayGang):
             state = self._step(state, None)
         return state.attempt
 
-    def _starting(self) -> State:
+    def _starting(self) -> ControllerState:
         return Starting(time.monotonic() + self._asked.init_timeout)
 
-    def _step(self, state: State, work: Work | None) -> State:
+    def _step(self, state: ControllerState, work: Work | None) -> ControllerState:
         match state:
             case Starting(deadline):
                 return self._start(deadline)
@@ -194,7 +196,7 @@ class Controller(RayGang):
                 raise self._stopped(attempt, fault) from None
         return state
 
-    def _start(self, deadline: float) -> State:
+    def _start(self, deadline: float) -> ControllerState:
         with self._lock:
             if self._attempt is None:
                 if self._stop is not None:
@@ -230,7 +232,7 @@ class Controller(RayGang):
             self._furthest = max(self._furthest, event.step or 0)
         self._has_progressed |= isinstance(event, events.ProgramReturned)
 
-    def _run(self, attempt: Attempt, work: Work) -> State:
+    def _run(self, attempt: Attempt, work: Work) -> ControllerState:
         if self._stop is not None:
             return Stopping(attempt, self._stop)
         self._publish(events.ProgramStarted())
@@ -251,7 +253,9 @@ class Controller(RayGang):
         self._publish(events.ProgramReturned())
         return Finished(results)
 
-    def _after(self, attempt: Attempt | None, met: Fault, deadline: float | None = None) -> State:
+    def _after(
+        self, attempt: Attempt | None, met: Fault, deadline: float | None = None
+    ) -> ControllerState:
         """The state that a fault leads to."""
         if attempt is not self._attempt:  # another thread has seen to it
             return self._starting()
@@ -278,7 +282,7 @@ class Controller(RayGang):
         number = self._restarts if uses_one else None
         self._publish(events.Restarted(cause, details, number, self._asked.restarts))
 
-    def _restart(self, state: Restarting) -> State:
+    def _restart(self, state: Restarting) -> ControllerState:
         attempt = state.attempt
         with self._lock:
             if attempt is not self._attempt:  # another thread has seen to it

@@ -33,6 +33,8 @@ class Decision(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Fault:
+    """What ended an attempt."""
+
     cause: Cause
     error: Exception  # what is raised if the job fails
 

@@ -2,9 +2,9 @@
 
 Left alone, Ray listens on every interface, asks cloud metadata servers where it runs, writes a
 token into HOME, and leaves processes behind when its driver is killed. So its nodes start in
-another process, under a keeper (`ray_keeper.py`), with their own environment, token and temporary
-folder, and the driver joins them by address. Ray is imported late, so that both processes can
-import it at once.
+another process, under a supervisor (`ray_supervisor.py`), with their own environment, token and
+temporary folder, and the driver joins them by address. Ray is imported late, so that both
+processes can import it at once.
 """
 
 import atexit
@@ -22,7 +22,7 @@ from typing import Any, Self
 
 from cluster.core import ray_internals
 from cluster.core.errors import UnavailableError
-from cluster.job import ray_keeper
+from cluster.job import ray_supervisor
 
 _START_SECONDS = 180.0
 _MORE_TRIES = 2
@@ -43,9 +43,9 @@ _NODE_DEFAULTS = {
 }
 # These would tie the new Ray to another one.
 _NOT_INHERITED = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "RAY_REDIS_ADDRESS")
-_KEEPER = (
+_SUPERVISOR = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]);"
-    "from cluster.job.local_ray import _keeper_main; _keeper_main(*sys.argv[2:])"
+    "from cluster.job.local_ray import _supervisor_main; _supervisor_main(*sys.argv[2:])"
 )
 
 
@@ -76,12 +76,12 @@ class LocalRay:
         self._socket.settimeout(_START_SECONDS)
         self._replies = self._socket.makefile("r")
         inherited = {k: v for k, v in os.environ.items() if k not in _NOT_INHERITED}
-        # The log is unlinked, so it can still be read once the keeper has removed the folder.
+        # The log is unlinked, so it can still be read once the supervisor has removed the folder.
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         arguments = [json.dumps([*map(str, sys.path)]), self._owner, theirs.fileno(), self.folder]
         with theirs:
-            self._keeper = subprocess.Popen(
-                [python, "-P", "-c", _KEEPER, *map(str, arguments)],
+            self._supervisor = subprocess.Popen(
+                [python, "-P", "-c", _SUPERVISOR, *map(str, arguments)],
                 env={
                     **_NODE_DEFAULTS,
                     **inherited,
@@ -126,14 +126,14 @@ class LocalRay:
 
     def stop(self) -> None:
         """End every process of this Ray and remove its folder. A repeat does nothing."""
-        if os.getpid() != self._owner or self._keeper.returncode is not None:
+        if os.getpid() != self._owner or self._supervisor.returncode is not None:
             return
-        self._keeper.send_signal(ray_keeper.STOP)
+        self._supervisor.send_signal(ray_supervisor.STOP)
         with suppress(subprocess.TimeoutExpired):
-            self._keeper.wait(_STOP_SECONDS)
-        if self._keeper.returncode != 0:  # the keeper died before it could clean up
-            ray_keeper.sweep(self._keeper.pid, self.folder)
-            self._keeper.wait()
+            self._supervisor.wait(_STOP_SECONDS)
+        if self._supervisor.returncode != 0:  # the supervisor died before it could clean up
+            ray_supervisor.sweep(self._supervisor.pid, self.folder)
+            self._supervisor.wait()
         for resource in (self._replies, self._socket, self._log):
             resource.close()
         atexit.unregister(self.stop)
@@ -167,9 +167,9 @@ class LocalRay:
         raise UnavailableError("\n".join([f"cannot start a local Ray: {cause}", *last_words]))
 
 
-def _keeper_main(driver: str, channel: str, folder: str) -> None:
+def _supervisor_main(driver: str, channel: str, folder: str) -> None:
     requests = socket.socket(fileno=int(channel))
-    ray_keeper.keep(lambda: _serve(requests, Path(folder)), int(driver), Path(folder))
+    ray_supervisor.supervise(lambda: _serve(requests, Path(folder)), int(driver), Path(folder))
 
 
 def _serve(channel: socket.socket, folder: Path) -> None:

@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from cluster.core import ray_internals
 
 log = logging.getLogger("podslice")
-Node: TypeAlias = Mapping[str, Any]  # as `ray.nodes` describes it
+RayNode: TypeAlias = Mapping[str, Any]  # as `ray.nodes` describes it
 _CONNECT_SECONDS = 2.5  # long enough for TCP to send a lost first packet again
 _MOST_AT_ONCE = 256
 
@@ -24,7 +24,7 @@ def own_node() -> str:
     return node
 
 
-def by_id() -> dict[str, Node]:
+def by_id() -> dict[str, RayNode]:
     return {node["NodeID"]: node for node in ray.nodes()}
 
 
@@ -32,7 +32,7 @@ def on(node: str) -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(node, soft=False)
 
 
-def logs_folder(node: Node | None = None) -> Path:
+def logs_folder(node: RayNode | None = None) -> Path:
     """Ray's, on that node or on the driver's. It goes with the Ray."""
     return ray_internals.logs_folder(node or by_id()[own_node()])
 
@@ -67,7 +67,7 @@ def lost(nodes: Collection[str]) -> set[str]:
         return {node for node, answer in zip(others, answers, strict=True) if not answer}
 
 
-def _answers(node: Node | None) -> bool:
+def _answers(node: RayNode | None) -> bool:
     if node is None or not node["Alive"]:
         return False
     address = node["NodeManagerAddress"], node["NodeManagerPort"]

@@ -16,7 +16,7 @@ from ray.exceptions import RayError, RayTaskError
 from actors import output
 from actors.hosts import wait_for_some
 from cluster.core.errors import UnavailableError
-from cluster.job.console import LIBRARY_NOISE, Console, Stream
+from cluster.job.console import LIBRARY_NOISE, Console, HostOutput
 from cluster.job.nodes import draining, lost, on
 from cluster.record import events
 from cluster.record.merging import table_of
@@ -35,7 +35,7 @@ class _Source:
     actor: Any
     stem: str
     node: str
-    streams: tuple[Stream, Stream]
+    outputs: tuple[HostOutput, HostOutput]
     offsets: output.Offsets = output.START
     is_dead: bool = False
     unended: bytes = b""  # of its events
@@ -44,10 +44,12 @@ class _Source:
 
     @property
     def host(self) -> int:
-        return self.streams[0].host
+        return self.outputs[0].host
 
 
-class Relay:
+class OutputRelay:
+    """Reads one attempt's output files, and passes them to the console and the event bus."""
+
     def __init__(
         self,
         workers: Sequence[Any],
@@ -59,7 +61,7 @@ class Relay:
     ) -> None:
         self._standby_on = standby_on
         self._sources = [
-            _Source(*each, (Stream(i, False), Stream(i, True)))
+            _Source(*each, (HostOutput(i, False), HostOutput(i, True)))
             for i, each in enumerate(zip(workers, stems, nodes, strict=True))
         ]
         self._publish, self._collector = publish, collector
@@ -74,7 +76,7 @@ class Relay:
     def rename(self, numbers: Mapping[int, int]) -> None:
         """Give the workers the host numbers that they ended up with."""
         for worker, source in enumerate(self._sources):
-            for stream in source.streams:
+            for stream in source.outputs:
                 stream.host = numbers[worker]
 
     def bypass(self, silent: Collection[int]) -> None:
@@ -125,13 +127,13 @@ class Relay:
                     continue  # catch_up fetches what a dead host left behind
                 idle.append(source)
             with self._lock:
-                for stream in (stream for source in self._sources for stream in source.streams):
+                for stream in (stream for source in self._sources for stream in source.outputs):
                     self._console.show_unended(stream)
 
     def _collect(self, source: _Source, offsets: output.Offsets, read: Any) -> bool:
         """Whether there may be more."""
         try:
-            chunks: output.Chunks = ray.get(read, timeout=_READ_SECONDS)
+            chunks: output.FileTails = ray.get(read, timeout=_READ_SECONDS)
         except ray.exceptions.GetTimeoutError:
             return False
         except RayError:
@@ -179,7 +181,7 @@ class Relay:
             pass
         raise UnavailableError(f"the node of host {source.host} does not answer")
 
-    def _take(self, source: _Source, offsets: output.Offsets, chunks: output.Chunks) -> None:
+    def _take(self, source: _Source, offsets: output.Offsets, chunks: output.FileTails) -> None:
         """Two threads read, so a chunk may begin with bytes that are already dealt with."""
         source.lags.append(time.time() - chunks.clock)
         with self._lock:
@@ -203,7 +205,7 @@ class Relay:
 
     def _print(self, source: _Source, stream: int, data: bytes) -> None:
         if data:
-            self._console.write(source.streams[stream], data)
+            self._console.write(source.outputs[stream], data)
             kept = (line for line in data.splitlines(True) if not LIBRARY_NOISE.match(line))
             self._publish(events.Printed(source.host, stream, b"".join(kept)))
 
@@ -226,7 +228,7 @@ class Relay:
 
     def _end_lines(self, source: _Source) -> None:
         with self._lock:
-            for stream in source.streams:
+            for stream in source.outputs:
                 self._console.end(stream)
             while source.messages:
                 self._publish(source.messages.popleft())

@@ -23,7 +23,14 @@ from cluster.job.bundles import (
 )
 from cluster.job.slice_sources import SliceSource, VirtualSlices
 from cluster.job.tpu_slices import TpuSlices
-from cluster.job.waiting import GRANT_SECONDS, POLL_SECONDS, GaveUp, GrowthWait, StartWait, Wait
+from cluster.job.waiting import (
+    GRANT_SECONDS,
+    POLL_SECONDS,
+    GaveUp,
+    GrowthWait,
+    HardwareWait,
+    StartWait,
+)
 
 T = TypeVar("T")
 _GLANCE_SECONDS = 0.05
@@ -87,7 +94,7 @@ class Reservation(ABC):
             self._allocations.pop().release()
 
     @abstractmethod
-    def _add(self, wait: Wait) -> None:
+    def _add(self, wait: HardwareWait) -> None:
         """As much as there is room for now. If that is too little, waits for the least allowed."""
 
     @abstractmethod
@@ -132,7 +139,7 @@ class _HostReservation(Reservation):
         held = held[: next((count for count in self._counts if count <= len(held)), 0)]
         return _by_node(held) if self._config.platform == "gpu" else held
 
-    def _add(self, wait: Wait) -> None:
+    def _add(self, wait: HardwareWait) -> None:
         self._take_back_survivors()
         self._add_what_fits()
         self._await_least(wait)
@@ -175,7 +182,7 @@ class _HostReservation(Reservation):
                 free = free_resources()
                 room = have + room_for(need, [free[node] for node in free.keys() - shunned])
 
-    def _await_least(self, wait: Wait) -> None:
+    def _await_least(self, wait: HardwareWait) -> None:
         have, least, need = len(self._held), self._counts[-1], self._config.host_resources
         while len(self._held) < least:
             with ExitStack() as held:
@@ -206,7 +213,7 @@ class _SliceReservation(Reservation):
     def variables(self) -> Sequence[Mapping[str, str | None]]:
         return self._source.variables(self.bundles)
 
-    def _add(self, wait: Wait) -> None:
+    def _add(self, wait: HardwareWait) -> None:
         self._add_slices(max(self._counts[-1] - len(self._held), 0) // self._each, wait)
 
     def _add_next(self, wait: GrowthWait) -> None:
@@ -216,7 +223,7 @@ class _SliceReservation(Reservation):
         staying = sum(away.isdisjoint(each.node_ids) for each in self._allocations)
         return (staying + self._source.count_free(away)) * self._each
 
-    def _add_slices(self, least: int, wait: Wait, refused: Collection[str] = ()) -> None:
+    def _add_slices(self, least: int, wait: HardwareWait, refused: Collection[str] = ()) -> None:
         """While it waits it holds no new slice, lest two jobs each keep half of what they need."""
         source, most = self._source, (self._counts[0] - len(self._held)) // self._each
         used = {bundle.node_id for bundle in self._held}

@@ -26,6 +26,8 @@ _FileServer: Any = ray.remote(file_server.FileServerActor)
 
 
 class Services:
+    """Starts, checks and replaces the system actor and the file server."""
+
     def __init__(self, config: JobConfig, holder: Holder, status_file: str) -> None:
         self.node, self._logs = nodes.own_node(), nodes.logs_folder()
         self._config, self._holder, self._status_file = config, holder, status_file

@@ -9,7 +9,7 @@ from cluster.config import JobConfig
 from cluster.core import wording
 from cluster.core.ray_internals import free_resources
 from cluster.job.bundles import Allocation, Bundle, allocate, request, room_for, totals
-from cluster.job.waiting import GRANT_SECONDS, Wait
+from cluster.job.waiting import GRANT_SECONDS, HardwareWait
 
 _GLANCE_SECONDS = 0.05
 
@@ -25,7 +25,7 @@ class SliceSource(ABC):
         """By a count that may be a moment old."""
 
     def take(
-        self, least: int, most: int, away: set[str], used: set[str], wait: Wait
+        self, least: int, most: int, away: set[str], used: set[str], wait: HardwareWait
     ) -> list[Allocation]:
         """Up to `most` slices that are free now. It may stop early if there are not `least`.
 
@@ -43,7 +43,7 @@ class SliceSource(ABC):
 
     @abstractmethod
     def _offers(
-        self, least: int, away: set[str], used: set[str], wait: Wait
+        self, least: int, away: set[str], used: set[str], wait: HardwareWait
     ) -> Iterator[Allocation]:
         """Reserves one free slice after another."""
 
@@ -70,7 +70,7 @@ class VirtualSlices(SliceSource):
         return self._room(have for node, have in free_resources().items() if node not in away)
 
     def _offers(
-        self, least: int, away: set[str], used: set[str], wait: Wait
+        self, least: int, away: set[str], used: set[str], wait: HardwareWait
     ) -> Iterator[Allocation]:
         config = self._config
         for count in itertools.count(1):

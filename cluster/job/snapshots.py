@@ -44,6 +44,8 @@ _FULL = (ObjectStoreFullError, OutOfDiskError)
 
 
 class RaySnapshotStore(SnapshotStore):
+    """A job's snapshots as objects that the driver owns."""
+
     def __init__(self, services: Services, timeout: float, publish: events.Listener) -> None:
         super().__init__(publish)
         self._services, self._timeout = services, timeout

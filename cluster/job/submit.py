@@ -33,7 +33,7 @@ _PACKAGE_KEYS = ("pip", "uv", "conda")
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class JobEnding:
     exit_status: int
     summary: str
 
@@ -46,7 +46,7 @@ class SubmittedJob:
         self._shown = 0
         self._showing = threading.Lock()
 
-    def follow(self, output: TextIO) -> Outcome:
+    def follow(self, output: TextIO) -> JobEnding:
         """Copy the job's log to `output` until the job ends."""
         ended = threading.Event()
         # A daemon thread, so that Ctrl-C never waits for the network.
@@ -211,16 +211,16 @@ def _stage_entry(staging: Path) -> str:
     return str(entry)
 
 
-def _outcome(info: Any) -> Outcome:
+def _outcome(info: Any) -> JobEnding:
     if info.status == "SUCCEEDED":
-        return Outcome(0, "succeeded")
+        return JobEnding(0, "succeeded")
     if info.status == "STOPPED":
-        return Outcome(1, "was stopped")
+        return JobEnding(1, "was stopped")
     if not (code := info.driver_exit_code):
-        return Outcome(1, f"failed: {_last_lines(info.message)}")
+        return JobEnding(1, f"failed: {_last_lines(info.message)}")
     if code < 0:
-        return Outcome(128 - code, f"was killed by signal {-code}")
-    return Outcome(code, f"failed with exit status {code}")
+        return JobEnding(128 - code, f"was killed by signal {-code}")
+    return JobEnding(code, f"failed with exit status {code}")
 
 
 def _last_lines(text: object) -> str:

@@ -14,13 +14,13 @@ from cluster.config import JobConfig
 from cluster.core.errors import Error
 from cluster.job.announce import Announcer
 from cluster.record import events, layout, provenance
+from cluster.record.bus import EventBus
 from cluster.record.goodput import Ledger
 from cluster.record.outputs import Collector, OutputPlan
 from cluster.record.placing import Placer, Places
 from cluster.record.recorder import Recorder
 from cluster.record.redaction import Redactor, hidden, leaves
-from cluster.record.status import Status, StatusKeeper
-from cluster.record.stream import EventStream
+from cluster.record.status import Status, StatusTracker
 from cluster.runtime.host_config import HostConfig
 from cluster.runtime.paths import Paths
 from cluster.storage.files import is_url
@@ -36,7 +36,7 @@ class Telemetry:
     def __init__(self, config: JobConfig, paths: Paths, by_command: bool = False) -> None:
         started, self._config = time.time(), config
         self.id = f"{config.job_name}-{uuid.uuid4().hex[:12]}"
-        self.events, self.ledger = EventStream(), Ledger()
+        self.events, self.ledger = EventBus(), Ledger()
         self.status = Status(config.name, self.id, os.getpid())
         self._ending: events.Ending = "succeeded"
         self._has_fault = self._is_closed = False
@@ -52,7 +52,7 @@ class Telemetry:
         if by_command:
             self._placer.note_program()
         self._recorder: Recorder | None = None
-        for listener in (self.ledger, StatusKeeper(self.status), Announcer(), self._note):
+        for listener in (self.ledger, StatusTracker(self.status), Announcer(), self._note):
             self.events.listen(listener)
         if self._places.usual is not None:
             self._recorder = Recorder(self._placer, self._describe, self._redact)

@@ -21,9 +21,9 @@ from cluster.core.errors import InvalidArgumentError
 from cluster.core.generations import find_generation, split_slice
 from cluster.core.ray_internals import free_resources
 from cluster.job.bundles import NODE_LABEL, Allocation, Bundle, allocate
-from cluster.job.nodes import Node
+from cluster.job.nodes import RayNode
 from cluster.job.slice_sources import SliceSource
-from cluster.job.waiting import POLL_SECONDS, Wait
+from cluster.job.waiting import POLL_SECONDS, HardwareWait
 
 _NAME, _WORKER = "ray.io/tpu-slice-name", "ray.io/tpu-worker-id"
 _SHAPE, _POD_TYPE = "ray.io/tpu-topology", "ray.io/tpu-pod-type"
@@ -35,7 +35,7 @@ _MOST_KINDS_SHOWN = 6
 
 
 @dataclass(frozen=True, slots=True)
-class Wanted:
+class SliceSpec:
     """A launch file's slice, in Ray's terms."""
 
     version: str
@@ -45,7 +45,7 @@ class Wanted:
     chips: int  # of each host
 
     @classmethod
-    def of(cls, config: JobConfig) -> "Wanted":
+    def of(cls, config: JobConfig) -> "SliceSpec":
         name, shape = split_slice(str(config.slice))
         generation = find_generation(name)
         sizes = generation.parse_shape(shape)[: generation.rank]
@@ -67,13 +67,13 @@ class Wanted:
 class Slice:
     """The nodes that share a slice's name, by worker id."""
 
-    nodes: Sequence[Node]
+    nodes: Sequence[RayNode]
     is_idle: bool
 
     def label(self, key: str) -> str:
         return str(self.nodes[0]["Labels"].get(key, ""))
 
-    def is_kind(self, wanted: Wanted) -> bool:
+    def is_kind(self, wanted: SliceSpec) -> bool:
         return self.label(_POD_TYPE) == wanted.pod_type and self.label(_SHAPE) in ("", wanted.shape)
 
     @property
@@ -81,7 +81,7 @@ class Slice:
         """Ray's count on each host: of chips, or of devices, as for v7x on a plain VM."""
         return float(self.nodes[0]["Resources"]["TPU"])
 
-    def fits(self, wanted: Wanted) -> bool:
+    def fits(self, wanted: SliceSpec) -> bool:
         workers = {_worker(node) for node in self.nodes if node["Resources"]["TPU"] == self.tpus}
         is_whole = workers == set(range(wanted.hosts)) and self.tpus % wanted.chips == 0
         return self.is_kind(wanted) and is_whole
@@ -98,14 +98,14 @@ def _describe(pod_type: str, shape: str, hosts: int, tpus: float) -> str:
     return f"{kind} on {wording.count(hosts, 'host')} of {tpus:g} TPU"
 
 
-def _worker(node: Node) -> int:
+def _worker(node: RayNode) -> int:
     text = node["Labels"].get(_WORKER, "")
     return int(text) if text.isdecimal() else 0
 
 
-def survey(nodes: Iterable[Node], free: Mapping[str, Mapping[str, float]]) -> list[Slice]:
+def survey(nodes: Iterable[RayNode], free: Mapping[str, Mapping[str, float]]) -> list[Slice]:
     """The slices that `nodes` make up. `free` has each node's free resources, by its id."""
-    by_name: dict[str, list[Node]] = defaultdict(list)
+    by_name: dict[str, list[RayNode]] = defaultdict(list)
     for node in nodes:
         if node["Alive"] and node["Resources"].get("TPU"):
             by_name[node["Labels"].get(_NAME) or node["NodeID"]].append(node)
@@ -118,7 +118,7 @@ def survey(nodes: Iterable[Node], free: Mapping[str, Mapping[str, float]]) -> li
     ]
 
 
-def shortage(wanted: Wanted, slices: Sequence[Slice]) -> str:
+def shortage(wanted: SliceSpec, slices: Sequence[Slice]) -> str:
     fitting = [each for each in slices if each.fits(wanted)]
     kinds = Counter(map(str, fitting or slices))
     have = [f"{wording.count(count, 'slice')} ({kind})" for kind, count in kinds.items()]
@@ -135,13 +135,13 @@ class TpuSlices(SliceSource):
 
     def __init__(self, config: JobConfig) -> None:
         super().__init__(config)
-        self._wanted, self._refusals = Wanted.of(config), 0
+        self._wanted, self._refusals = SliceSpec.of(config), 0
 
     def count_free(self, away: set[str]) -> int:
         return len(self._idle(away))
 
     def _offers(
-        self, least: int, away: set[str], used: set[str], wait: Wait
+        self, least: int, away: set[str], used: set[str], wait: HardwareWait
     ) -> Iterator[Allocation]:
         idle = [each for each in self._idle(away) if each.nodes[0]["NodeID"] not in used]
         if len(idle) < least:
@@ -191,7 +191,7 @@ class TpuSlices(SliceSource):
     def _idle(self, away: set[str]) -> list[Slice]:
         return [each for each in _survey_without(away) if each.is_idle and each.fits(self._wanted)]
 
-    def _take(self, chosen: Slice, held: ExitStack, wait: Wait) -> list[Allocation]:
+    def _take(self, chosen: Slice, held: ExitStack, wait: HardwareWait) -> list[Allocation]:
         """Nothing if something else got there first."""
         wanted, first = self._wanted, chosen.nodes[0]
         selector = (
@@ -217,7 +217,7 @@ class TpuSlices(SliceSource):
             return []
         return allocate(group, reserved.bundle_resources, held, _environment)
 
-    def _is_granted(self, group: PlacementGroup, wait: Wait) -> bool:
+    def _is_granted(self, group: PlacementGroup, wait: HardwareWait) -> bool:
         # Each try waits longer, or a slow Ray would never get to place a large slice.
         for _ in range(min(2**self._refusals, _MOST_POLLS)):
             if group.wait(POLL_SECONDS):
@@ -231,14 +231,14 @@ def _survey_without(away: Collection[str]) -> list[Slice]:
     return survey([node for node in ray.nodes() if node["NodeID"] not in away], free_resources())
 
 
-def _shunning(wanted: Wanted, slices: Sequence[Slice]) -> dict[str, str]:
+def _shunning(wanted: SliceSpec, slices: Sequence[Slice]) -> dict[str, str]:
     """Selects no slice that has the wanted number of chips in another shape."""
     alike = (each for each in slices if each.label(_POD_TYPE) == wanted.pod_type)
     names = [each.label(_NAME) for each in alike if each.label(_NAME) and not each.is_kind(wanted)]
     return {_NAME: f"!in({','.join(names)})"} if names else {}
 
 
-def _claim(wanted: Wanted, selectors: list[dict[str, str]], held: ExitStack) -> PlacementGroup:
+def _claim(wanted: SliceSpec, selectors: list[dict[str, str]], held: ExitStack) -> PlacementGroup:
     """Asks for the heads of as many slices as there are selectors, all or none."""
     heads: PlacementGroup = placement_group(
         [{wanted.head: 1}] * len(selectors), strategy="SPREAD", bundle_label_selector=selectors
@@ -247,7 +247,7 @@ def _claim(wanted: Wanted, selectors: list[dict[str, str]], held: ExitStack) -> 
     return heads
 
 
-def _environment(nodes: Sequence[Node]) -> list[dict[str, str]]:
+def _environment(nodes: Sequence[RayNode]) -> list[dict[str, str]]:
     """What libtpu needs on each worker to find the others of its slice."""
     addresses = [node["NodeManagerAddress"] for node in nodes]
     return [tpu.get_jax_env_vars(addresses, worker) for worker in range(len(nodes))]

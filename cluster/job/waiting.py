@@ -15,7 +15,7 @@ POLL_SECONDS = 1.0
 _NOTICE_SECONDS = 15.0
 
 
-class Wait(Protocol):
+class HardwareWait(Protocol):
     """Either method ends the wait by raising."""
 
     def lacking(self, lack: str, needs_nodes: bool) -> None:

@@ -9,8 +9,8 @@ from cluster.core.errors import InvalidArgumentError
 from cluster.layout.layout import Layout
 from cluster.layout.mesh import Mesh
 
-Rule: TypeAlias = Sequence[str | None] | Literal["auto"]
-ShardingRules: TypeAlias = Mapping[str, Rule] | Literal["auto"] | None
+PatternRule: TypeAlias = Sequence[str | None] | Literal["auto"]
+ShardingRules: TypeAlias = Mapping[str, PatternRule] | Literal["auto"] | None
 
 
 def automatic(mesh: Mesh, shape: Shape, even: bool = False) -> Layout:
@@ -81,7 +81,7 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatchcase(name, pattern.replace("[", "[[]"))
 
 
-def _apply(mesh: Mesh, rule: Rule, shape: Shape, even: bool, why: str) -> Layout:
+def _apply(mesh: Mesh, rule: PatternRule, shape: Shape, even: bool, why: str) -> Layout:
     if rule == "auto":
         return automatic(mesh, shape, even)
     try:

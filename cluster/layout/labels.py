@@ -24,14 +24,16 @@ Where: TypeAlias = Mapping[Label, tuple[int, int]]  # each label's range in one 
 _Choice: TypeAlias = dict[Label, str]  # the mesh axis that cuts each label
 
 
-class Operand(NamedTuple):
+class LabeledOperand(NamedTuple):
+    """An op's input: a label for each dimension, its shape and its sharding."""
+
     labels: Labels
     shape: Shape
     sharding: Sharding
 
 
 @dataclass(frozen=True, slots=True)
-class Share:
+class WorkItem:
     """One distinct piece of work. Devices that would repeat it share it."""
 
     inputs: tuple[Block, ...]
@@ -41,19 +43,21 @@ class Share:
 
 @dataclass(frozen=True, slots=True)
 class Split:
+    """How one op is divided over the mesh: the layouts to use, and this host's work."""
+
     sizes: Mapping[Label, int]
     inputs: tuple[Layout, ...]
     outputs: tuple[Layout, ...]
     reduced_axes: tuple[str, ...]
     result: Layout  # of the first output, once reduced
-    shares: tuple[Share, ...]
+    shares: tuple[WorkItem, ...]
 
 
 @lru_cache(maxsize=8192)
 def plan_split(
     mesh: Mesh,
     devices: Sequence[int],
-    operands: tuple[Operand, ...],
+    operands: tuple[LabeledOperand, ...],
     outputs: tuple[Labels, ...],
     new_sizes: tuple[tuple[Label, int], ...],
     wanted: tuple[Shape, Sharding] | None,
@@ -67,7 +71,7 @@ def plan_split(
     if wanted is not None and len(wanted[0]) == len(outputs[0]):
         pairs = zip(outputs[0], wanted[0], strict=True)
         if all(label is None or sizes[label] == size for label, size in pairs):
-            goal = Operand(outputs[0], *wanted)
+            goal = LabeledOperand(outputs[0], *wanted)
     kept = {label for labels in outputs for label in labels}
     in_use = {axis for operand in operands for axis in operand.sharding}
 
@@ -77,7 +81,9 @@ def plan_split(
         )
         made = _cut(outputs[0], choice)
         final = _scattered(made, _reduced(choice, kept), goal)
-        output = goal or Operand(outputs[0], tuple(sizes.get(at, 1) for at in outputs[0]), made)
+        output = goal or LabeledOperand(
+            outputs[0], tuple(sizes.get(at, 1) for at in outputs[0]), made
+        )
         if math.prod(mesh.axes[axis] for axis in _reduced(choice, kept)) > 1:
             moved += _local_size(mesh, output.shape, made) + _local_size(mesh, output.shape, final)
         if goal is not None:
@@ -96,12 +102,12 @@ def plan_split(
             for (label, axis), part in zip(choice.items(), at, strict=True):
                 where[label] = even_ranges(sizes[label], mesh.axes[axis])[part]
             blocks = tuple(layout.block_of(device) for layout in inputs)
-            shares[at] = Share(blocks, tuple(term_of(p, axes, device) for p in partials), where)
+            shares[at] = WorkItem(blocks, tuple(term_of(p, axes, device) for p in partials), where)
     result = Layout(mesh, _scattered(partials[0].sharding, axes, goal))
     return Split(sizes, inputs, partials, axes, result, tuple(shares.values()))
 
 
-def _sizes(operands: tuple[Operand, ...], sizes: dict[Label, int]) -> dict[Label, int]:
+def _sizes(operands: tuple[LabeledOperand, ...], sizes: dict[Label, int]) -> dict[Label, int]:
     for operand in operands:
         fits = len(operand.labels) == len(operand.shape) and all(
             label is None or sizes.setdefault(label, size) == size
@@ -113,7 +119,7 @@ def _sizes(operands: tuple[Operand, ...], sizes: dict[Label, int]) -> dict[Label
     return sizes
 
 
-def _choices(operands: tuple[Operand, ...]) -> Iterator[_Choice]:
+def _choices(operands: tuple[LabeledOperand, ...]) -> Iterator[_Choice]:
     """Each mesh axis cuts one of the labels that it cuts in some operand, or none."""
     candidates: dict[str, dict[Label, None]] = {}
     for operand in operands:
@@ -134,7 +140,7 @@ def _reduced(choice: _Choice, kept: set[Label]) -> tuple[str, ...]:
     return tuple(sorted(axis for label, axis in choice.items() if label not in kept))
 
 
-def _scattered(made: Sharding, reduced: tuple[str, ...], goal: Operand | None) -> Sharding:
+def _scattered(made: Sharding, reduced: tuple[str, ...], goal: LabeledOperand | None) -> Sharding:
     """A reduced axis is free again, so a reduce-scatter can give it to the dimension that asks."""
     if goal is None:
         return made
@@ -148,7 +154,7 @@ def _local_size(mesh: Mesh, shape: Shape, sharding: Sharding) -> float:
     return math.prod(shape) / math.prod(mesh.axes[axis] for axis in sharding if axis)
 
 
-def _moved(mesh: Mesh, tensor: Operand, old: Sharding, new: Sharding) -> float:
+def _moved(mesh: Mesh, tensor: LabeledOperand, old: Sharding, new: Sharding) -> float:
     """About how many elements of its new block a device does not hold."""
     lost = (axis for axis, to in zip(old, new, strict=True) if axis is not None and axis != to)
     return _local_size(mesh, tensor.shape, new) * (1 - 1 / math.prod(mesh.axes[at] for at in lost))

@@ -24,6 +24,8 @@ class Team:
 
 @dataclass(frozen=True, slots=True)
 class Teams:
+    """One host's plan for a reduction."""
+
     mine: list[Team]
     is_local: bool  # every host holds all the terms of its blocks
     most_consumers: int

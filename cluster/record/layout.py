@@ -36,7 +36,7 @@ MAX_DOCUMENT_BYTES = 64 << 20
 BOM = b"\xef\xbb\xbf"
 
 
-class Liveness(Enum):
+class DriverLiveness(Enum):
     ALIVE = auto()
     RECENT = auto()  # its process is out of sight, and its heartbeat is fresh
     DEAD = auto()
@@ -87,13 +87,13 @@ class Head(_Versioned):
     heartbeat: float
     status: Ending | None = None
 
-    def liveness(self) -> Liveness:
+    def liveness(self) -> DriverLiveness:
         if self.status is None and (is_alive := self.driver.is_alive()) is not False:
             if is_alive:
-                return Liveness.ALIVE
+                return DriverLiveness.ALIVE
             if time.time() - self.heartbeat < LOST_SECONDS:
-                return Liveness.RECENT
-        return Liveness.DEAD
+                return DriverLiveness.RECENT
+        return DriverLiveness.DEAD
 
 
 class JobInfo(msgspec.Struct):

@@ -26,7 +26,7 @@ _REST = 10  # times as long as a round took, before the next
 _CLOSE_SECONDS = 1800.0
 
 # Calls one of the functions below on a node, with the staging folder and more arguments.
-Node: TypeAlias = Callable[..., Any]
+NodeCaller: TypeAlias = Callable[..., Any]
 _Version: TypeAlias = tuple[int, int]
 
 
@@ -88,12 +88,12 @@ class Collector:
 
     def __init__(self, staging: str, target: Callable[[bool], str | None]) -> None:
         self._staging, self._target = staging, target
-        self._nodes: dict[Hashable, Node] = {}
+        self._nodes: dict[Hashable, NodeCaller] = {}
         self._copied: dict[Hashable, dict[str, _Version]] = {}
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._follow, name="podslice-files", daemon=True)
 
-    def add_node(self, key: Hashable = None, node: Node | None = None) -> None:
+    def add_node(self, key: Hashable = None, node: NodeCaller | None = None) -> None:
         """By default this one, which an export is committed on."""
         self._nodes.setdefault(key, node or (lambda function, *arguments: function(*arguments)))
         if self._thread.ident is None:
@@ -150,7 +150,7 @@ class Collector:
             if not any(name in each for each in self._copied.values()):
                 storage_for(target).discard(os.path.join(target, name))
 
-    def _copy(self, node: Node, name: str, size: int, path: str) -> None:
+    def _copy(self, node: NodeCaller, name: str, size: int, path: str) -> None:
         with writing(path) as file:
             for start in range(0, size, CHUNK_BYTES):
                 if (chunk := node(read_chunk, self._staging, name, start)) is None:

@@ -14,7 +14,7 @@ from cluster.checkpoint.directory.owner import Owner, read_owner
 from cluster.core import errors
 from cluster.record import events, layout
 from cluster.record.events import Event
-from cluster.record.layout import JobInfo, Liveness
+from cluster.record.layout import DriverLiveness, JobInfo
 from cluster.record.parts import names_in
 
 log = logging.getLogger("podslice")
@@ -75,11 +75,11 @@ class Placer:
                 if not _is_free(places.usual):
                     return self._first_free(places.usual, must=True)
                 head = layout.read_head(places.usual)
-                liveness = head.liveness() if head else Liveness.DEAD
-                if liveness is Liveness.DEAD:
+                liveness = head.liveness() if head else DriverLiveness.DEAD
+                if liveness is DriverLiveness.DEAD:
                     return places.usual
                 if "saved" in self.signs:  # so it has the directory's lease
-                    is_dead = liveness is Liveness.RECENT
+                    is_dead = liveness is DriverLiveness.RECENT
                     return places.usual if is_dead else self._first_free(places.usual, must=True)
                 if not must:
                     return Undecided.FOR_NOW
@@ -110,11 +110,13 @@ class Placer:
             if not _is_free(folder):
                 continue
             if (head := layout.read_head(folder)) is not None:
-                if (liveness := head.liveness()) is Liveness.ALIVE or not self._fits(folder, head):
+                if (liveness := head.liveness()) is DriverLiveness.ALIVE or not self._fits(
+                    folder, head
+                ):
                     continue
-                if liveness is Liveness.RECENT and not must:
+                if liveness is DriverLiveness.RECENT and not must:
                     return Undecided.FOR_NOW
-                if liveness is Liveness.RECENT and "saved" not in self.signs:
+                if liveness is DriverLiveness.RECENT and "saved" not in self.signs:
                     continue
             if number > 1 and base != self._places.fallback:
                 log.warning("%s is another run's, so this one's record goes to %s", base, folder)

@@ -10,7 +10,7 @@ from cluster.core.collector import no_full_collections
 from cluster.core.errors import NotFoundError
 from cluster.record import events, layout, metric_lines
 from cluster.record.events import Ending, Event
-from cluster.record.layout import Head, JobInfo, Liveness
+from cluster.record.layout import DriverLiveness, Head, JobInfo
 from cluster.record.metric_lines import Series
 from cluster.record.parts import names_in, parts_of, read_from
 from cluster.storage.files import is_url, storage_for
@@ -34,7 +34,7 @@ class Record:
             self.head = layout.read_head(self.folder) or head
             if self.head != head:
                 liveness = self.head.liveness()
-            if self.head.status is None and liveness is not Liveness.DEAD:
+            if self.head.status is None and liveness is not DriverLiveness.DEAD:
                 return "running"
         return self.head.status or "lost"
 

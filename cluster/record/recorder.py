@@ -28,6 +28,8 @@ _RECORDED = (events.Metrics, events.Printed, events.Result)
 
 
 class Recorder:
+    """The listener that writes a run's record."""
+
     def __init__(self, placer: Placer, describe: Callable[[], JobInfo], redact: Redactor) -> None:
         self._placer, self._describe, self._redact = placer, describe, redact
         self._writer: RecordWriter | None = None

@@ -25,7 +25,7 @@ class Status(msgspec.Struct):
     id: str
     driver_pid: int
     state: str = "starting"
-    generation: int = 1  # the attempt's number
+    attempt: int = msgspec.field(default=1, name="generation")  # as `status --json` calls it
     hosts: list[events.HostInfo] = []
     last_checkpoint: str | None = None  # saved or restored
     waiting_for: str | None = None
@@ -36,7 +36,7 @@ class Status(msgspec.Struct):
     record: str | None = None
 
 
-class StatusKeeper:
+class StatusTracker:
     def __init__(self, status: Status) -> None:
         self.status = status
         self._recent: deque[events.Row] = deque(maxlen=100)
@@ -46,7 +46,7 @@ class StatusKeeper:
         status.state = _STATES.get(type(event), status.state)
         match event:
             case events.AttemptStarted(number):
-                status.generation, status.hosts = number, []
+                status.attempt, status.hosts = number, []
             case events.AttemptReady(hosts):
                 status.hosts, status.waiting_for = hosts, None
             case events.ProgramStarted() | events.Faulted():

@@ -19,7 +19,7 @@ _ENDINGS = {
 }
 
 
-class Attempt(msgspec.Struct):
+class AttemptSummary(msgspec.Struct):
     """Attempts count through the whole run."""
 
     number: int
@@ -31,7 +31,7 @@ class Attempt(msgspec.Struct):
     restored_step: int | None = None
 
 
-class Failure(msgspec.Struct):
+class FailureSummary(msgspec.Struct):
     time: float
     attempt: int
     step: int | None
@@ -59,6 +59,8 @@ class Checkpoint(msgspec.Struct):
 
 
 class Summary(msgspec.Struct):
+    """A run as `podslice show` tells it."""
+
     name: str
     record: str
     status: str
@@ -75,9 +77,9 @@ class Summary(msgspec.Struct):
     goodput: float = 0.0
     seconds: dict[str, float] = {}  # by use
     jobs: list[tuple[float, float]] = []  # the start and the end of each
-    attempts: list[Attempt] = []
+    attempts: list[AttemptSummary] = []
     restarts: list[Restart] = []
-    failures: list[Failure] = []
+    failures: list[FailureSummary] = []
     checkpoints: list[Checkpoint] = []
     slow_hosts: list[events.SlowHost] = []
     damaged_lines: int = 0
@@ -151,7 +153,9 @@ class _Story:
         match event:
             case events.AttemptStarted():
                 number = len(summary.attempts) + 1
-                summary.attempts.append(Attempt(number, len(summary.jobs), event.time, event.time))
+                summary.attempts.append(
+                    AttemptSummary(number, len(summary.jobs), event.time, event.time)
+                )
             case events.AttemptReady(hosts) if summary.attempts:
                 summary.attempts[-1].ready, summary.attempts[-1].hosts = event.time, hosts
             case events.Progress(step):
@@ -175,7 +179,7 @@ class _Story:
             case events.JobEnded(status):
                 self._end_job(event, status)
 
-    def _note_restore(self, attempt: Attempt, step: int) -> None:
+    def _note_restore(self, attempt: AttemptSummary, step: int) -> None:
         if attempt.restored_step is None:
             attempt.restored_step = step
         if self._restart is not None:
@@ -187,7 +191,9 @@ class _Story:
 
     def _note_failure(self, event: Event, *what: Any) -> None:
         summary = self._summary
-        summary.failures.append(Failure(event.time, len(summary.attempts), summary.step, *what))
+        summary.failures.append(
+            FailureSummary(event.time, len(summary.attempts), summary.step, *what)
+        )
 
     def _end_job(self, event: Event, status: str) -> None:
         self.is_live, self._unfinished = False, _ENDINGS.get(status)

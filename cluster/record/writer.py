@@ -55,7 +55,7 @@ class RecordWriter:
     def _next_job(self, earlier: Head | None) -> int:
         stems = (name.removesuffix(".json") for name in names_in(self._path(layout.JOBS)))
         numbers = [int(stem) for stem in stems if stem.isascii() and stem.isdigit()]
-        if earlier is not None and earlier.liveness() is layout.Liveness.ALIVE:
+        if earlier is not None and earlier.liveness() is layout.DriverLiveness.ALIVE:
             raise errors.AlreadyExistsError(f"another job has begun to write {self.folder}")
         return max([*numbers, earlier.job if earlier else 0]) + 1
 

@@ -53,6 +53,8 @@ class Clock:
 
 
 class HangDetector:
+    """Decides from the hosts' heartbeats whether a run is stuck."""
+
     def __init__(self, hosts: int, timeout: float) -> None:
         self._timeout = timeout
         self._waits: dict[int, tuple[Wait, float]] = {}  # and since when

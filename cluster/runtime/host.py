@@ -16,13 +16,13 @@ from cluster.backends.virtual import VirtualChips
 from cluster.checkpoint.checkpointer import Checkpointer
 from cluster.checkpoint.distributed.saver import Saver
 from cluster.checkpoint.snapshots.taking import Outbox
-from cluster.comm.channel import Call, Channel
+from cluster.comm.channel import Channel, CollectiveCall
 from cluster.comm.failure import Failure, ReleasedError
 from cluster.comm.mailbox import Mailbox, Message
 from cluster.config.references import load_reference
 from cluster.core.errors import Error, InvalidArgumentError
 from cluster.eager import Context, CustomDevice
-from cluster.eager.site import Site
+from cluster.eager.host_in_job import HostInJob
 from cluster.record import outputs
 from cluster.record.events import OutputStaged
 from cluster.runtime.activity import Activity
@@ -48,7 +48,10 @@ _SIGNAL_CURE = (
 
 
 class Host(VirtualChips):
-    """`run` has a thread to itself; every other method may be called while it is busy."""
+    """One host's side of a job.
+
+    `run` has a thread to itself; every other method may be called while it is busy.
+    """
 
     def __init__(
         self,
@@ -154,7 +157,7 @@ class Host(VirtualChips):
             **options,
             job=config.job_name,
             task=self.index,
-            _site=Site(self.index, self._hosts.count, self._path_for_writing, tpu),
+            _in_job=HostInJob(self.index, self._hosts.count, self._path_for_writing, tpu),
         )
         prefix = context.host_cpu.removesuffix("CPU:0")
         mesh = config.mesh(self.index, self._hosts.devices(self.index))
@@ -250,7 +253,7 @@ class Host(VirtualChips):
     def deliver(self, message: Message) -> None:
         self._mailbox.deliver(message)
 
-    def call_at(self, channel: str, sequence: int) -> Call | None:
+    def call_at(self, channel: str, sequence: int) -> CollectiveCall | None:
         run = self._current.run
         return None if run is None else run.channels[channel].call_at(sequence)
 

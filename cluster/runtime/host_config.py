@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class HostConfig:
+    """The launch file's settings that a worker uses."""
+
     job_name: str
     hardware: Hardware
     chips: int  # of each host

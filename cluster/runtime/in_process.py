@@ -23,8 +23,8 @@ from cluster.config import JobConfig
 from cluster.core import wording
 from cluster.core.errors import DeadlineExceededError
 from cluster.record import events
+from cluster.record.bus import EventBus
 from cluster.record.outputs import Collector, OutputPlan
-from cluster.record.stream import EventStream
 from cluster.runtime.activity import Activity
 from cluster.runtime.file_server import FileServerLink
 from cluster.runtime.hangs import Clock, HangDetector, hang_error
@@ -68,7 +68,7 @@ class ThreadGang:
         self,
         config: JobConfig,
         paths: Paths,
-        stream: EventStream,
+        stream: EventBus,
         plan_outputs: Callable[[str, bool], tuple[OutputPlan, Collector]],
     ) -> None:
         self._events = stream

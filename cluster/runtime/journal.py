@@ -23,9 +23,9 @@ from cluster.checkpoint.distributed.report import SaveReport
 from cluster.comm.channel import Channel
 from cluster.core.errors import InvalidArgumentError
 from cluster.record import events
+from cluster.record.bus import flush_period
 from cluster.record.events import Event, Use
 from cluster.record.metric_lines import MAX_STEP
-from cluster.record.stream import flush_period
 from cluster.runtime.interrupt import frames_of
 from cluster.runtime.scalars import Later, Scalar, Scalars
 from cluster.runtime.stopwatch import Stopwatch
@@ -52,6 +52,8 @@ class Outlet(Protocol):
 
 
 class Journal(Observer):
+    """Turns what a host's program does into events for the driver."""
+
     def __init__(self, host: int, hosts: int, outlet: Outlet, backend: Backend) -> None:
         self._host, self._hosts, self._outlet, self._backend = host, hosts, outlet, backend
         self._queue: deque[_Report | Event] = deque()

@@ -14,6 +14,8 @@ MAIN, SAVES, SNAPSHOTS = "main", "saves", "snapshots"
 
 @dataclass(slots=True)
 class Run:
+    """One call of the user's function on one host, with its channels and save threads."""
+
     number: int
     channels: dict[str, Channel]
     saver: Saver

@@ -9,7 +9,7 @@ import numpy as np
 from cluster.core.dtypes import Array
 from cluster.eager.call import Runner
 from cluster.layout import Block
-from cluster.layout.labels import Labels, Share, Split, Where
+from cluster.layout.labels import Labels, Split, Where, WorkItem
 from cluster.spmd.shards import Shards
 
 if TYPE_CHECKING:
@@ -21,7 +21,10 @@ FLOAT32 = np.dtype(np.float32)
 
 @dataclass(frozen=True, slots=True)
 class Blockwise:
-    """With `half`, inputs of that dtype reach `kernel` as float32, and the results round back."""
+    """A sharded kernel that runs an op's kernel on each work item, then reduces.
+
+    With `half`, inputs of that dtype reach `kernel` as float32, and the results round back.
+    """
 
     device: "MeshDevice"
     name: str
@@ -38,7 +41,7 @@ class Blockwise:
         pairs = zip(inputs, self.split.inputs, strict=True)
         blocks = [relayout(shards, layout, name).blocks for shards, layout in pairs]
 
-        def run(share: Share) -> Sequence[Array]:
+        def run(share: WorkItem) -> Sequence[Array]:
             arrays = [each[at] for each, at in zip(blocks, share.inputs, strict=True)]
             if self.half is not None:
                 arrays = [a.astype(FLOAT32) if a.dtype == self.half else a for a in arrays]

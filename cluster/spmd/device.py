@@ -21,11 +21,11 @@ from cluster.eager.call import Runner
 from cluster.layout import Block, Layout, Mesh, Sharding
 from cluster.layout.hosts import Hosts
 from cluster.spmd.collectives import Collectives
-from cluster.spmd.plans import Plans
+from cluster.spmd.kernel_cache import KernelCache
 from cluster.spmd.replica_check import ReplicaCheck
 from cluster.spmd.rules import RULES
+from cluster.spmd.sharded_op import ShardedOp
 from cluster.spmd.shards import Shards
-from cluster.spmd.site import Site
 from cluster.spmd.variable import Variable
 
 log = logging.getLogger("podslice")
@@ -61,7 +61,7 @@ class MeshDevice(CustomDevice):
         self.layout: Callable[[Sharding], Layout] = cache(partial(Layout, mesh))
         self.variables: dict[str, Variable] = {}
         self._thread = _Thread()
-        self._plans = Plans()
+        self._plans = KernelCache()
         self._checked: dict[tuple[Sequence[str | None], int], Layout] = {}
         self._noted: set[str] = set()
 
@@ -92,7 +92,7 @@ class MeshDevice(CustomDevice):
         """A tensor whose blocks are copies of what `make` returns for their slices."""
         blocks = {}
         for block, box in self.local_boxes(layout, shape).items():
-            array = dtypes.as_array(make(boxes.slices(box)))
+            array = dtypes.as_array(make(boxes.to_slices(box)))
             if array.shape != boxes.shape_of(box) or array.dtype != dtype:
                 raise InvalidArgumentError(
                     f"the block at {box} must be {dtypes.name_of(dtype)}"
@@ -238,32 +238,32 @@ class MeshDevice(CustomDevice):
         return [t._value if t._owner is self else self.whole(t.numpy()) for t in op.inputs]
 
     def _by_rule(self, op: Op, setting: Hashable, operands: list[Shards]) -> Sequence[Shards]:
-        site, rule = Site(self, op, operands), RULES.get(op.name)
+        sharded, rule = ShardedOp(self, op, operands), RULES.get(op.name)
         are_whole = all(each.is_whole for each in operands)
         outcome = (
-            rule(site)
+            rule(sharded)
             if rule and (self.wanted is not None or not are_whole or op.name in _LAYING_OUT)
             else None
         )
         if outcome is None and are_whole and op.name not in _DRAWN_ONCE:
-            outcome = partial(self._run_whole, site.kernel)
+            outcome = partial(self._run_whole, sharded.kernel)
         if not callable(outcome):
-            return self._run_gathered(site) if outcome is None else outcome
+            return self._run_gathered(sharded) if outcome is None else outcome
         if not op.call.holds_arrays:
-            self._plans.keep(op.name, setting, operands, site.inputs_read, outcome)
+            self._plans.keep(op.name, setting, operands, sharded.inputs_read, outcome)
         return outcome(operands)
 
     def _run_whole(self, kernel: Runner, operands: Sequence[Shards]) -> list[Shards]:
         arrays = [array for each in operands for array in each.blocks.values()]
         return list(map(self.whole, kernel(arrays)))
 
-    def _run_gathered(self, site: Site) -> list[Shards]:
-        arrays = site.kernel([self.gather(each) for each in site.inputs])
-        if site.name in _DRAWN_ONCE:
+    def _run_gathered(self, sharded: ShardedOp) -> list[Shards]:
+        arrays = sharded.kernel([self.gather(each) for each in sharded.inputs])
+        if sharded.name in _DRAWN_ONCE:
             peers = range(1, self.hosts.count)
             sends, sources = ({}, [0]) if self.host else (dict.fromkeys(peers, arrays), [])
-            arrays = self.link.exchange(f"{site.name}()", sends, sources).get(0, arrays)
-        for shards in site.inputs:
+            arrays = self.link.exchange(f"{sharded.name}()", sends, sources).get(0, arrays)
+        for shards in sharded.inputs:
             if any(parts > 1 for parts in shards.layout.parts):
-                self.note_gather(site.name, "has no sharding rule", shards)
+                self.note_gather(sharded.name, "has no sharding rule", shards)
         return list(map(self.whole, arrays))

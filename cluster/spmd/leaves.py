@@ -32,16 +32,16 @@ class MeshLeaves(LeafHandler):
     def claims(self, leaf: Any) -> bool:
         return isinstance(_sharding(leaf), tuple | list) and hasattr(leaf, "shape")
 
-    def take(self, leaf: Any, staging: Staging) -> handler.Shards:
+    def take(self, leaf: Any, staging: Staging) -> handler.LeafShards:
         tensor = leaf.value if isinstance(leaf, Variable) else leaf
         if not self._device.holds(tensor):
             if not isinstance(tensor, Tensor):
                 raise InvalidArgumentError("it has no values: save tensors or arrays")
             array = tensor.numpy()
-            return handler.Shards(array.dtype, whole(array.shape), lambda: [array], True)
+            return handler.LeafShards(array.dtype, whole(array.shape), lambda: [array], True)
         shards = self._device.shards_of(tensor)
         holding, blocks = _held(shards.layout, shards.shape, self._device.devices)
-        return handler.Shards(
+        return handler.LeafShards(
             shards.dtype,
             holding,
             lambda: [shards.blocks[block] for block in blocks],

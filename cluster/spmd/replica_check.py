@@ -37,7 +37,10 @@ _REMEMBERED_FROM_BYTES = 1 << 16
 
 
 class Tally(NamedTuple):
-    """The plain arrays of one line. Sums, since the order of a loop over a set is each host's."""
+    """A count and a checksum of the plain arrays that one source line passed.
+
+    The plain arrays of one line. Sums, since the order of a loop over a set is each host's.
+    """
 
     arrays: int
     turns: int  # the sum of their places among the plain arrays of all lines
@@ -49,13 +52,13 @@ Tallies: TypeAlias = dict[tuple[str, str], Tally]  # by what the arrays were, an
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
+class Digests:
     """What one host tells another, for the two to be compared."""
 
     tallies: Tallies
     suspect: str | None = None  # an earlier line that differed, though the hosts were not in step
 
-    def differing(self, other: "Report", in_step: bool) -> str | None:
+    def differing(self, other: "Digests", in_step: bool) -> str | None:
         """The first line at which the two hosts passed as many arrays, with other values."""
         for (what, line), ours in self.tallies.items():
             theirs = other.tallies.get((what, line))
@@ -65,10 +68,10 @@ class Report:
                 return f"{what} ({ours.first}) at {line}"
         return None
 
-    def explain(self, other: "Report") -> str:
+    def explain(self, other: "Digests") -> str:
         return f"{self.cause(other)}. {CURE}"
 
-    def cause(self, other: "Report") -> str:
+    def cause(self, other: "Digests") -> str:
         """The likeliest reason why two hosts' lineages differ."""
         if found := self.suspect or other.suspect or self.differing(other, in_step=False):
             return f"comes from values that differ, probably {found}"
@@ -133,7 +136,7 @@ class ReplicaCheck:
             weakref.finalize(tensor, self._digests.pop, key, None)
         return self.note(what, digest, array.dtype, array.shape)
 
-    def report(self) -> Report:
+    def report(self) -> Digests:
         return _report(self._lines, self._suspect)
 
     def exchange(
@@ -168,7 +171,7 @@ class ReplicaCheck:
         return heard
 
     def _compare(
-        self, signature: str, ours: Report, rider: _Rider, variables: Mapping[str, int]
+        self, signature: str, ours: Digests, rider: _Rider, variables: Mapping[str, int]
     ) -> None:
         theirs, lineage = _report(rider.tallies, None), self.thread.lineage
         odd = [name for name, each in rider.variables.items() if variables.get(name, each) != each]
@@ -186,8 +189,8 @@ class ReplicaCheck:
         raise InvalidArgumentError(f"hosts {low} and {high} disagree: {problem}. {CURE}")
 
 
-def _report(lines: Mapping[tuple[str, str], Sequence[Any]], suspect: str | None) -> Report:
-    return Report({key: Tally(*tally) for key, tally in lines.items()}, suspect)
+def _report(lines: Mapping[tuple[str, str], Sequence[Any]], suspect: str | None) -> Digests:
+    return Digests({key: Tally(*tally) for key, tally in lines.items()}, suspect)
 
 
 # Each node unpacks the user's code into a folder of its own.

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Variable:
-    """Its shape, dtype and layout are fixed. Assigning swaps the tensor and changes no memory."""
+    """A named mesh tensor of fixed shape, dtype and layout. `assign` swaps the tensor."""
 
     def __init__(self, device: "MeshDevice", name: str, value: Tensor) -> None:
         self._device = device

@@ -98,7 +98,7 @@ class Buckets(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Failure:
+class StoreFailure:
     """What a client's exception means."""
 
     kind: type[errors.Error]
@@ -106,16 +106,20 @@ class Failure:
     transient: bool = False
 
 
-UNREACHABLE = Failure(errors.UnavailableError, "check the endpoint and the network", True)
-THROTTLED = Failure(errors.UnavailableError, "the store limits the rate, so try again later", True)
-TOO_SLOW = Failure(errors.DeadlineExceededError, "check the endpoint and the network", True)
-MISSING = Failure(errors.NotFoundError, "check the path, and that every file was copied")
-CONFLICT = Failure(errors.AlreadyExistsError, "another writer has it, so use another name")
-NO_RIGHT = Failure(errors.FailedPreconditionError, "check the credentials and their permissions")
-NO_SPACE = Failure(errors.ResourceExhaustedError, "free some space, or save elsewhere")
-NO_BUCKET = Failure(errors.FailedPreconditionError, "check the bucket's name, or create it")
-REFUSED = Failure(errors.FailedPreconditionError, "check the URL and the store's settings")
-PAST_THE_END = Failure(errors.DataLossError, "it is truncated, so use another copy")
+UNREACHABLE = StoreFailure(errors.UnavailableError, "check the endpoint and the network", True)
+THROTTLED = StoreFailure(
+    errors.UnavailableError, "the store limits the rate, so try again later", True
+)
+TOO_SLOW = StoreFailure(errors.DeadlineExceededError, "check the endpoint and the network", True)
+MISSING = StoreFailure(errors.NotFoundError, "check the path, and that every file was copied")
+CONFLICT = StoreFailure(errors.AlreadyExistsError, "another writer has it, so use another name")
+NO_RIGHT = StoreFailure(
+    errors.FailedPreconditionError, "check the credentials and their permissions"
+)
+NO_SPACE = StoreFailure(errors.ResourceExhaustedError, "free some space, or save elsewhere")
+NO_BUCKET = StoreFailure(errors.FailedPreconditionError, "check the bucket's name, or create it")
+REFUSED = StoreFailure(errors.FailedPreconditionError, "check the URL and the store's settings")
+PAST_THE_END = StoreFailure(errors.DataLossError, "it is truncated, so use another copy")
 BY_STATUS = {
     401: NO_RIGHT,
     403: NO_RIGHT,
@@ -123,7 +127,7 @@ BY_STATUS = {
     412: CONFLICT,
     416: PAST_THE_END,
     429: THROTTLED,
-    501: Failure(errors.UnimplementedError, "use a store that has conditional writes"),
+    501: StoreFailure(errors.UnimplementedError, "use a store that has conditional writes"),
     507: NO_SPACE,
     **dict.fromkeys([408, 500, 502, 503, 504], UNREACHABLE),
 }
@@ -133,7 +137,7 @@ def retried(
     action: str,
     url: str,
     request: Callable[[], T],
-    diagnose: Callable[[Exception], Failure],
+    diagnose: Callable[[Exception], StoreFailure],
     attempts: int | None = None,
 ) -> T:
     """Makes a request until it succeeds, fails for good, or has had its attempts or its time."""
@@ -159,16 +163,16 @@ def retried(
 def published(
     url: str,
     request: Callable[[], str],
-    diagnose: Callable[[Exception], Failure],
+    diagnose: Callable[[Exception], StoreFailure],
     own_version: Callable[[], str | None],
 ) -> str:
     """Makes the request that lets an object appear. A lost answer is not taken for a rival.
 
     `own_version` is that of the stored object, if this very write made it.
     """
-    failures: list[Failure] = []
+    failures: list[StoreFailure] = []
 
-    def note(error: Exception) -> Failure:
+    def note(error: Exception) -> StoreFailure:
         failures.append(diagnose(error))
         return failures[-1]
 

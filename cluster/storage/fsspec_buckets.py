@@ -12,23 +12,23 @@ from fsspec.spec import AbstractBufferedFile
 
 from cluster.core import errors
 from cluster.storage import buckets
-from cluster.storage.buckets import ABSENT, Failure, Stat, retried
+from cluster.storage.buckets import ABSENT, Stat, StoreFailure, retried
 from cluster.storage.parts import PART_BYTES, Part
 
 T = TypeVar("T")
 
 _VERSION_KEYS = ("generation", "etag", "ETag", "mtime", "last_modified", "created", "size")
-_BY_CLASS: list[tuple[Any, Failure]] = [
+_BY_CLASS: list[tuple[Any, StoreFailure]] = [
     (FileNotFoundError, buckets.MISSING),
     (FileExistsError, buckets.CONFLICT),
     (PermissionError, buckets.NO_RIGHT),
     (TimeoutError, buckets.TOO_SLOW),
-    (NotImplementedError, Failure(errors.UnimplementedError, "use a store that can do this")),
+    (NotImplementedError, StoreFailure(errors.UnimplementedError, "use a store that can do this")),
     ((ValueError, TypeError), buckets.REFUSED),
 ]
 
 
-def _diagnose(error: Exception) -> Failure:
+def _diagnose(error: Exception) -> StoreFailure:
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
         return buckets.NO_SPACE
     if getattr(error, "code", None) in (401, 403):

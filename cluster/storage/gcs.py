@@ -25,7 +25,7 @@ from yarl import URL
 
 from cluster.core import errors
 from cluster.storage import buckets
-from cluster.storage.buckets import ABSENT, CLEANUP_ATTEMPTS, Failure, Stat, retried, split_url
+from cluster.storage.buckets import ABSENT, CLEANUP_ATTEMPTS, Stat, StoreFailure, retried, split_url
 from cluster.storage.parts import Part
 
 REWRITE_SECONDS = 1.0  # GCS takes one write a second to each name
@@ -35,12 +35,12 @@ _STAMP = "podslice-write"  # metadata that tells a write of ours from another's
 _BINARY = "application/octet-stream"
 _LISTED_FIELDS = "items(name,size,generation),prefixes,nextPageToken"
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=60)
-_ANONYMOUS = Failure(
+_ANONYMOUS = StoreFailure(
     errors.FailedPreconditionError,
     "no credentials were found, so set GOOGLE_APPLICATION_CREDENTIALS on every host, or run "
     "`gcloud auth application-default login`",
 )
-_NO_RIGHT = Failure(
+_NO_RIGHT = StoreFailure(
     errors.FailedPreconditionError,
     "check the credentials: saving takes roles/storage.objectAdmin on the bucket, and on a VM an "
     "access scope that allows writing",
@@ -72,7 +72,7 @@ class Gcs:
         except Exception as error:
             raise _NO_RIGHT.kind(f"cannot reach {root} ({error}): {_NO_RIGHT.cure}") from None
 
-    def diagnose(self, error: Exception) -> Failure:
+    def diagnose(self, error: Exception) -> StoreFailure:
         code = getattr(error, "code", None)  # gcsfs gives a failed refresh of the token one too
         if code in (401, 403):
             return _ANONYMOUS if self._fs.credentials.credentials is None else _NO_RIGHT
@@ -231,7 +231,7 @@ class Gcs:
         return _Composition(self, url, expected)
 
     def _pages(self, start: str, **query: Any) -> Iterator[Any]:
-        def diagnose(error: Exception) -> Failure:
+        def diagnose(error: Exception) -> StoreFailure:
             found = self.diagnose(error)
             return buckets.NO_BUCKET if found is buckets.MISSING else found
 

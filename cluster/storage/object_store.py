@@ -96,6 +96,8 @@ class ObjectSource:
 
 
 class ObjectStore:
+    """`Storage` for the URLs of a bucket."""
+
     takes_any_order = False
 
     def open(self, path: str) -> ObjectSource:

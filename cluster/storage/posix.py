@@ -158,6 +158,8 @@ class _Sink:
 
 
 class LocalDisk:
+    """`Storage` for a POSIX file system, with its renames, links, syncs and locks."""
+
     def __init__(self, takes_any_order: bool = True) -> None:
         self.takes_any_order = takes_any_order
 

@@ -13,7 +13,7 @@ from s3fs import S3FileSystem
 
 from cluster.core import errors
 from cluster.storage import buckets
-from cluster.storage.buckets import ABSENT, CLEANUP_ATTEMPTS, Failure, Stat, retried, split_url
+from cluster.storage.buckets import ABSENT, CLEANUP_ATTEMPTS, Stat, StoreFailure, retried, split_url
 from cluster.storage.parts import Part
 
 _STAMP = "podslice-write"  # metadata that tells a write of ours from another's
@@ -21,9 +21,11 @@ _DIRECTORY_BUCKET = "--x-s3"  # how the names of those end
 _SMALL_PUT_BYTES = 64 << 10
 _BY_CODE = {
     "NoSuchBucket": buckets.NO_BUCKET,
-    "NoSuchUpload": Failure(errors.AlreadyExistsError, "the upload was aborted, so save again"),
+    "NoSuchUpload": StoreFailure(
+        errors.AlreadyExistsError, "the upload was aborted, so save again"
+    ),
     "InvalidRange": buckets.PAST_THE_END,
-    "KeyTooLongError": Failure(errors.InvalidArgumentError, "use a shorter path"),
+    "KeyTooLongError": StoreFailure(errors.InvalidArgumentError, "use a shorter path"),
     **dict.fromkeys(["InvalidAccessKeyId", "ExpiredToken", "InvalidToken"], buckets.NO_RIGHT),
     **dict.fromkeys(["QuotaExceeded", "EntityTooLarge", "XMinioStorageFull"], buckets.NO_SPACE),
     **dict.fromkeys(
@@ -32,11 +34,11 @@ _BY_CODE = {
     ),
     **dict.fromkeys(["ConditionalRequestConflict", "OperationAborted"], buckets.UNREACHABLE),
 }
-_BY_CLASS: list[tuple[Any, Failure]] = [
-    (exceptions.ParamValidationError, Failure(errors.InvalidArgumentError, "check the URL")),
+_BY_CLASS: list[tuple[Any, StoreFailure]] = [
+    (exceptions.ParamValidationError, StoreFailure(errors.InvalidArgumentError, "check the URL")),
     (
         (exceptions.NoCredentialsError, exceptions.PartialCredentialsError),
-        Failure(
+        StoreFailure(
             errors.FailedPreconditionError,
             "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, on every host",
         ),
@@ -46,7 +48,7 @@ _BY_CLASS: list[tuple[Any, Failure]] = [
 ]
 
 
-def _diagnose(error: Exception) -> Failure:
+def _diagnose(error: Exception) -> StoreFailure:
     answer = error.__cause__ if isinstance(error.__cause__, exceptions.ClientError) else error
     if isinstance(answer, exceptions.ClientError):
         code = answer.response.get("Error", {}).get("Code")
@@ -176,7 +178,7 @@ class S3:
     def _list(self, url: str, method: str, **arguments: Any) -> Any:
         bucket, prefix = _address(url).values()
 
-        def diagnose(error: Exception) -> Failure:
+        def diagnose(error: Exception) -> StoreFailure:
             return buckets.NO_BUCKET if (found := _diagnose(error)) is buckets.MISSING else found
 
         page = retried(

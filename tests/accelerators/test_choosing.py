@@ -3,11 +3,11 @@ from ray._private.accelerators.tpu import VALID_TPU_TOPOLOGY, infer_tpu_pod_type
 from ray.util.tpu import get_tpu_worker_resources
 
 from cluster.config import load_config
-from cluster.job.tpu_slices import Wanted, shortage, survey
+from cluster.job.tpu_slices import SliceSpec, shortage, survey
 
 
 def wanted(slice):
-    return Wanted.of(load_config({"slice": slice}))
+    return SliceSpec.of(load_config({"slice": slice}))
 
 
 def hosts(pod_type, shape, workers, tpus=4, alive=True):
@@ -30,7 +30,7 @@ def test_every_slice_that_ray_knows_is_counted_as_ray_does(version):
     for shape in VALID_TPU_TOPOLOGY[version]:
         count, resources = get_tpu_worker_resources(shape, version)
         pod_type = infer_tpu_pod_type_from_topology(shape, version)
-        expected = Wanted(version, shape, pod_type, count, resources["TPU"])
+        expected = SliceSpec(version, shape, pod_type, count, resources["TPU"])
         assert wanted(f"{version}:{shape}") == expected
 
 

@@ -8,7 +8,7 @@ import ray
 from ruamel.yaml import YAML
 
 from cluster.config import load_config
-from cluster.job.tpu_slices import Wanted
+from cluster.job.tpu_slices import SliceSpec
 
 ROOT = Path(__file__).parents[2]
 
@@ -28,7 +28,7 @@ def test_the_manifest_asks_for_the_slices_that_its_launch_file_needs(manifest):
     assert config.args.keys() == load_config(ROOT / "configs" / "distilgpt2.yaml").args.keys()
 
     [group] = spec["rayClusterSpec"]["workerGroupSpecs"]
-    pod, wanted = group["template"]["spec"], Wanted.of(config)
+    pod, wanted = group["template"]["spec"], SliceSpec.of(config)
     assert spec["rayClusterSpec"]["rayVersion"] == ray.__version__
     assert group["replicas"] == group["maxReplicas"] == config.slice_count
     assert group["numOfHosts"] == wanted.hosts

@@ -17,7 +17,7 @@ import pytest
 
 from cluster import Layout, Mesh, checkpoint, errors
 from cluster.checkpoint.directory.state_file import read_state
-from cluster.checkpoint.formats.bundle import slices, table
+from cluster.checkpoint.formats.bundle import table, tensor_slices
 from cluster.checkpoint.formats.bundle.reader import encode_index
 from cluster.checkpoint.pieces import varint
 from cluster.checkpoint.pieces.checksum import crc32c, mask
@@ -83,8 +83,10 @@ def mutate_text(rng, text, words):
 
 
 def entry(dtype, shape, cuts=(), **place):
-    listed = map(slices.encode_slice, cuts)
-    return BundleEntryProto(dtype=dtype, shape=slices.encode_shape(shape), slices=listed, **place)
+    listed = map(tensor_slices.encode_slice, cuts)
+    return BundleEntryProto(
+        dtype=dtype, shape=tensor_slices.encode_shape(shape), slices=listed, **place
+    )
 
 
 def bundle_messages(folder):
@@ -101,17 +103,17 @@ def bundle_messages(folder):
     }
     for at, half in zip((0, 16), HALVES, strict=True):
         place = {"offset": at, "size": 16, "crc32c": mask(crc32c(VALUES[at : at + 16]))}
-        messages[slices.piece_key(b"sliced", half)] = entry(1, (2, 2), **place)
+        messages[tensor_slices.piece_key(b"sliced", half)] = entry(1, (2, 2), **place)
     return messages
 
 
 def v1_messages(shape=(4, 2), cuts=HALVES):
     messages = {b"": SavedTensorSlices()}
     for name, code in (("w", 1), ("n", 6)):
-        listed, sizes = map(slices.encode_slice, cuts), slices.encode_shape(shape)
+        listed, sizes = map(tensor_slices.encode_slice, cuts), tensor_slices.encode_shape(shape)
         messages[b""].meta.tensor.add(name=name, shape=sizes, type=code, slice=listed)
         for cut in cuts:
-            piece = messages[slices.piece_key(name.encode(), cut)] = RawSavedTensorSlices()
+            piece = messages[tensor_slices.piece_key(name.encode(), cut)] = RawSavedTensorSlices()
             if name == "w":
                 piece.data.data.float_val.append(VALUES[:16])
             else:
@@ -266,7 +268,7 @@ def pieces_that_share_bytes(folder):
     size = 1 << 20
     cuts = [((at * size, size),) for at in range(200)]
     piece = entry(4, (size,), size=size, crc32c=mask(crc32c(bytes(size))))
-    messages = {slices.piece_key(b"w", cut): piece for cut in cuts}
+    messages = {tensor_slices.piece_key(b"w", cut): piece for cut in cuts}
     return forged_bundle(folder, {b"w": entry(4, (200 * size,), cuts), **messages}, size)
 
 

@@ -10,9 +10,9 @@ from safetensors.numpy import save_file
 
 from cluster import checkpoint, errors
 from cluster.checkpoint.commit.transaction import begin
-from cluster.checkpoint.formats.bundle import slices
+from cluster.checkpoint.formats.bundle import tensor_slices
 from cluster.checkpoint.formats.bundle.reader import encode_index
-from cluster.checkpoint.formats.bundle.slices import encode_shape
+from cluster.checkpoint.formats.bundle.tensor_slices import encode_shape
 from cluster.checkpoint.formats.bundle.writer import write_parts
 from cluster.checkpoint.pieces.checksum import crc32c, mask
 from cluster.core.protos.tensor_bundle_pb2 import BundleEntryProto
@@ -109,7 +109,9 @@ def test_damage_to_any_byte_is_reported(tmp_path, tiny_chunks):
 
 
 def forge(tmp_path, data, shape, big_endian=False, **fields):
-    entry = BundleEntryProto(shape=slices.encode_shape(shape), crc32c=mask(crc32c(data)), **fields)
+    entry = BundleEntryProto(
+        shape=tensor_slices.encode_shape(shape), crc32c=mask(crc32c(data)), **fields
+    )
     index = encode_index({b"w": entry.SerializeToString()}, 1, big_endian)
     (tmp_path / "ckpt.index").write_bytes(index)
     (tmp_path / "ckpt.data-00000-of-00001").write_bytes(data)

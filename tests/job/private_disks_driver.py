@@ -169,7 +169,7 @@ def main():
         "env": {"STORE_KEY": "secret"},
         "checkpoints": {"directory": str(PRIVATE / "run"), "keep": 1},
     }
-    local_ray._KEEPER = local_ray._KEEPER.replace(
+    local_ray._SUPERVISOR = local_ray._SUPERVISOR.replace(
         "from cluster", f"exec({WITH_MOUNTS!r});from cluster"
     )
     with local_ray.LocalRay(num_cpus=0) as cluster:

@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from cluster.job import console
-from cluster.job.console import Console, Stream
+from cluster.job.console import Console, HostOutput
 
 
 @pytest.fixture
@@ -13,7 +13,7 @@ def show(capsys, monkeypatch):
     monkeypatch.setattr(console, "_UNENDED_SECONDS", 0)
 
     def run(*writes):
-        screen, streams = Console(shows_hosts=True), [Stream(0, False), Stream(1, False)]
+        screen, streams = Console(shows_hosts=True), [HostOutput(0, False), HostOutput(1, False)]
         for host, data in writes:
             screen.write(streams[host], data)
         return capsys.readouterr().out

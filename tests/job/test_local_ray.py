@@ -71,7 +71,7 @@ def driver(tmp_path, user_env):
 
 
 def folder_of(processes):
-    return Path(processes[0].cmdline()[-1])  # the keeper's last argument
+    return Path(processes[0].cmdline()[-1])  # the supervisor's last argument
 
 
 def test_stays_private_and_leaves_nothing_after_ctrl_c(driver, user_env, tmp_path):
@@ -112,7 +112,7 @@ def test_is_gone_after_sigterm_while_it_starts(driver):
     def started():
         return psutil.Process(driver.pid).children(recursive=True)
 
-    wait_until(lambda: len(started()) >= 3)  # the keeper, its child and Ray's first process
+    wait_until(lambda: len(started()) >= 3)  # the supervisor, its child and Ray's first process
     processes = started()
     folder = folder_of(processes)
     driver.terminate()

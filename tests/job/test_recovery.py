@@ -75,7 +75,7 @@ def test_status_then_a_killed_driver_then_sigterm(podslice, user_env, tmp_path):
         try:
             while (seen := status_of(first))["last_checkpoint"] is None:
                 time.sleep(0.2)
-            assert "listener: running, generation 1" in podslice("status").stdout
+            assert "listener: running, attempt 1" in podslice("status").stdout
             processes = psutil.Process(first.pid).children(recursive=True)
         finally:
             first.kill()

@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 from cluster import checkpoint
-from cluster.job import ray_keeper
+from cluster.job import ray_supervisor
 
 PROGRAM = """
 import time
@@ -98,7 +98,7 @@ def head(user_env):
             time.sleep(0.1)
         yield SimpleNamespace(pid=process.pid, env=env | {"RAY_ADDRESS": f"127.0.0.1:{port}"})
     finally:
-        ray_keeper.sweep(process.pid, folder)
+        ray_supervisor.sweep(process.pid, folder)
         process.wait()
 
 

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from cluster import ops
-from cluster.spmd import plans
 from cluster.spmd.rules import RULES
 
 X = np.arange(16, dtype=np.float32).reshape(4, 4)
@@ -29,7 +28,7 @@ def test_the_same_shapes_with_other_axes(thread_job, sharded_axes):
 
 def test_a_rule_is_asked_once_for_a_form_and_again_after_a_new_handler(thread_job, monkeypatch):
     asked, rule = [], RULES["Sub"]
-    monkeypatch.setitem(RULES, "Sub", lambda site: asked.append(site.name) or rule(site))
+    monkeypatch.setitem(RULES, "Sub", lambda op: asked.append(op.name) or rule(op))
 
     def program(worker):
         x = worker.distribute(X, ("x",))
@@ -42,7 +41,7 @@ def test_a_rule_is_asked_once_for_a_form_and_again_after_a_new_handler(thread_jo
 
 
 def test_plans_are_bounded_and_keep_no_tensor_alive(thread_job, monkeypatch):
-    monkeypatch.setattr(plans, "MAX_PLANS", 20)
+    monkeypatch.setattr(kernel_cache, "MAX_PLANS", 20)
 
     def program(worker):
         for size in range(1, 30):

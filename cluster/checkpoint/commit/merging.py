@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from cluster.checkpoint.formats.bundle import slices
+from cluster.checkpoint.formats.bundle import tensor_slices
 from cluster.checkpoint.formats.bundle.entries import Listing, head
 from cluster.checkpoint.formats.bundle.reader import NATIVE_BIG_ENDIAN, Index
 from cluster.checkpoint.pieces.tiling import describe, find_overlap
@@ -50,7 +50,7 @@ class MergedIndex:
                 self._add_listing(index.prefix, key, listing)
                 if not listing.boxes:
                     self._add_data(index, key)
-                stem = slices.piece_stem(key)  # pieces are reached through their tensor
+                stem = tensor_slices.piece_stem(key)  # pieces are reached through their tensor
                 for suffix in listing.suffixes:
                     if (piece := stem + suffix) in self._entries:
                         box = describe(listing.boxes[listing.suffixes.index(suffix)])
@@ -59,7 +59,7 @@ class MergedIndex:
                         )
                     self._add_data(index, piece)
         except Error as error:
-            name = slices.decode_name(key)
+            name = tensor_slices.decode_name(key)
             raise type(error)(f"cannot merge tensor {name!r}: {error}") from error.__cause__
 
     def _add_listing(self, part: str, key: bytes, listing: Listing) -> None:
@@ -104,7 +104,7 @@ class MergedIndex:
 def _join(key: bytes, listings: list[Listing]) -> bytes:
     if pair := find_overlap([box for listing in listings for box in listing.boxes]):
         raise InvalidArgumentError(
-            f"cannot merge tensor {slices.decode_name(key)!r}: its pieces "
+            f"cannot merge tensor {tensor_slices.decode_name(key)!r}: its pieces "
             f"{describe(pair[0])} and {describe(pair[1])} overlap. "
             "Merge only the parts of one save"
         )

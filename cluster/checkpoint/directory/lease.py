@@ -48,6 +48,8 @@ class Holder(NamedTuple):
 
 
 class Lease(Protocol):
+    """A writer's exclusive claim on a checkpoint directory."""
+
     def hold(self) -> bool:
         """Takes or confirms the lease, or raises. True if another job may have had it meanwhile."""
 

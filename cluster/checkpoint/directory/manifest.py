@@ -69,6 +69,8 @@ class Divergence:
 
 @dataclass(slots=True)
 class Manifest:
+    """The contents of `podslice.json`: the checkpoints that podslice wrote here."""
+
     entries: dict[str, Entry] = field(default_factory=dict)
     divergences: list[Divergence] | None = None  # None if no save has looked for NaNs
     ranking: Ranking | None = None  # that of the last save, for readers that name none

@@ -12,6 +12,8 @@ from cluster.core.errors import InvalidArgumentError
 
 @dataclass(frozen=True, slots=True)
 class Retention:
+    """The rules that say which steps are kept."""
+
     keep: int | None = None  # None keeps all
     keep_every: int | None = None
     ranking: Ranking | None = None

@@ -52,6 +52,8 @@ class SaveHandle:
 
 
 class Saver:
+    """One rank's background save thread. At most one save is pending."""
+
     def __init__(self, observer: Observer) -> None:
         self.observer, self.pool = observer, BufferPool()
         self.started = 0

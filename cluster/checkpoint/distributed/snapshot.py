@@ -10,7 +10,7 @@ import numpy as np
 from cluster.checkpoint.distributed import kinds
 from cluster.checkpoint.distributed.save_plan import Kind, Order, Writer
 from cluster.checkpoint.formats.bundle.writer import TensorGroup
-from cluster.checkpoint.leaves.handler import Shards, whole
+from cluster.checkpoint.leaves.handler import LeafShards, whole
 from cluster.checkpoint.leaves.registry import Handlers
 from cluster.checkpoint.leaves.staging import BufferPool, Staging
 from cluster.checkpoint.pieces.checksum import fingerprint
@@ -52,7 +52,7 @@ class Snapshot:
         self, leaves: Mapping[str, Any], handlers: Handlers, pool: BufferPool | None
     ) -> None:
         self.names = sorted(leaves)
-        self.tensors: dict[str, Shards] = {}
+        self.tensors: dict[str, LeafShards] = {}
         self.check_lockstep: Callable[[], None] | None = None  # waits for XLA
         self.provenance: Provenance | None = None
         self.on_refusal: Callable[[], None] = lambda: None
@@ -100,7 +100,7 @@ class Snapshot:
         for name in offers[0].own:
             joined = np.array([offer.own[name] for offer in offers], object)
             arrays = [joined].copy
-            self.tensors[name] = Shards(joined.dtype, whole(joined.shape), arrays)
+            self.tensors[name] = LeafShards(joined.dtype, whole(joined.shape), arrays)
         numbers, found = [kinds.kinds_in(offer.partition) for offer in offers], []
         for members in kinds.members(partition):
             name, holders = self.names[members[0]], dict[Box, list[Writer]]()

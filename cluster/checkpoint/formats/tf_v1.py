@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from cluster.checkpoint.formats.bundle import slices
+from cluster.checkpoint.formats.bundle import tensor_slices
 from cluster.checkpoint.formats.bundle.table import MAX_SNAPPY_RATIO, MAX_VALUES_BLOCK_BYTES, Table
 from cluster.checkpoint.pieces.data_in import Coded, Location, damaged
 from cluster.checkpoint.pieces.tiling import Tiling
@@ -49,7 +49,7 @@ _V1_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})", re.DOTALL)
 
 class _Piece(NamedTuple):
     table: Table
-    extents: slices.Extents
+    extents: tensor_slices.Extents
     box: Box
 
 
@@ -98,8 +98,10 @@ class V1Reader(Reader):
             if (tensor.shape, tensor.type) != (first.shape, first.type):
                 raise damaged(table.path, "another file gives the tensor another shape or dtype")
             try:
-                shape = slices.decode_shape(tensor.shape)
-                pieces += [_Piece(table, *slices.decode_slice(s, shape)) for s in tensor.slice]
+                shape = tensor_slices.decode_shape(tensor.shape)
+                pieces += [
+                    _Piece(table, *tensor_slices.decode_slice(s, shape)) for s in tensor.slice
+                ]
             except ValueError as error:
                 raise damaged(table.path, error) from None
         dtype = from_code(first.type)
@@ -113,7 +115,7 @@ class V1Reader(Reader):
                 raise UnimplementedError(f"{table.path} is a V1 file, which holds no {dtype}")
             if claimed[table] > table.size * MAX_SNAPPY_RATIO:
                 raise damaged(table.path, f"it is too short for {claimed[table]:,} values")
-            key = slices.piece_key(name.encode(), extents)
+            key = tensor_slices.piece_key(name.encode(), extents)
             return Coded(None, partial(_read, table, key, dtype, boxes.size_of(box)))
 
         tiling = Tiling([piece.box for piece in pieces])

@@ -33,7 +33,7 @@ def whole(shape: Shape) -> Holding:
     return Holding(shape, (boxes.whole(shape),), (0,))
 
 
-class Shards(NamedTuple):
+class LeafShards(NamedTuple):
     """One rank's part of a leaf that is being saved."""
 
     dtype: np.dtype[Any]
@@ -79,7 +79,7 @@ class LeafHandler(ABC):
         """Until the device has computed it."""
 
     @abstractmethod
-    def take(self, leaf: Any, staging: Staging) -> Shards:
+    def take(self, leaf: Any, staging: Staging) -> LeafShards:
         """On the program's thread. What can change once the save has begun goes to `staging`."""
 
     @abstractmethod

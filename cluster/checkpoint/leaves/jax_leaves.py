@@ -12,7 +12,7 @@ from jax.extend.core.primitives import convert_element_type_p
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from cluster.checkpoint.leaves import plain_values
-from cluster.checkpoint.leaves.handler import Holding, LeafHandler, Shards, Target, whole
+from cluster.checkpoint.leaves.handler import Holding, LeafHandler, LeafShards, Target, whole
 from cluster.checkpoint.leaves.staging import Staging
 from cluster.core import dtypes, nests
 from cluster.core.boxes import Box
@@ -40,7 +40,7 @@ class JaxLeaves(LeafHandler):
         if is_array and not leaf.is_deleted():
             leaf.block_until_ready()
 
-    def take(self, leaf: Any, staging: Staging) -> Shards:
+    def take(self, leaf: Any, staging: Staging) -> LeafShards:
         if isinstance(leaf, jax.ShapeDtypeStruct | jax.core.Tracer):
             raise InvalidArgumentError("it has no values: save arrays, outside jax.jit")
         if leaf.is_deleted():
@@ -64,7 +64,7 @@ class JaxLeaves(LeafHandler):
         # Every process has an array of its own, or else accelerators may round differently.
         is_exact = dtype.kind in "biu" or is_on_cpu
         is_compared = self._is_private(array.sharding) or (array.is_fully_replicated and is_exact)
-        return Shards(
+        return LeafShards(
             dtype, holding, arrays, is_compared, spans_processes=not array.is_fully_addressable
         )
 

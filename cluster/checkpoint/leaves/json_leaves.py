@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from cluster.checkpoint.leaves.handler import LeafHandler, Shards, Target, whole
+from cluster.checkpoint.leaves.handler import LeafHandler, LeafShards, Target, whole
 from cluster.checkpoint.leaves.staging import Staging
 from cluster.core import dtypes, wording
 from cluster.core.dtypes import STRING, Array, Shape
@@ -59,14 +59,14 @@ class JsonLeaves(LeafHandler):
     def owns(self, kind: type) -> bool:
         return issubclass(kind, Json | PerHost)
 
-    def take(self, leaf: Any, staging: Staging) -> Shards:
+    def take(self, leaf: Any, staging: Staging) -> LeafShards:
         _check(leaf.value)
         is_own = isinstance(leaf, PerHost)
         try:
             text = np.array(json.dumps(leaf.value).encode(), object)
         except (ValueError, RecursionError) as error:
             raise InvalidArgumentError(f"JSON cannot hold it: {error}") from None
-        return Shards(STRING, whole(()), lambda: [text], not is_own, is_per_rank=is_own)
+        return LeafShards(STRING, whole(()), lambda: [text], not is_own, is_per_rank=is_own)
 
     def target(self, leaf: Any, shape: Shape, dtype: np.dtype[Any]) -> Target:
         if dtype != STRING or len(shape) != isinstance(leaf, PerHost):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from cluster.checkpoint.leaves import plain_values
-from cluster.checkpoint.leaves.handler import LeafHandler, Shards, Target, whole
+from cluster.checkpoint.leaves.handler import LeafHandler, LeafShards, Target, whole
 from cluster.checkpoint.leaves.staging import Staging
 from cluster.core import dtypes
 from cluster.core.dtypes import Array, Shape
@@ -19,9 +19,9 @@ class NumpyLeaves(LeafHandler):
     def owns(self, kind: type) -> bool:
         return True
 
-    def take(self, leaf: Any, staging: Staging) -> Shards:
+    def take(self, leaf: Any, staging: Staging) -> LeafShards:
         array = staging.copy(plain_values.to_array(leaf))
-        return Shards(array.dtype, whole(array.shape), lambda: [array], must_be_equal=True)
+        return LeafShards(array.dtype, whole(array.shape), lambda: [array], must_be_equal=True)
 
     def target(self, leaf: Any, shape: Shape, dtype: np.dtype[Any]) -> Target:
         if plain_values.is_untyped(leaf):

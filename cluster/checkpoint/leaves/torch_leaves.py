@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from cluster.checkpoint.leaves import torch_optimizers
-from cluster.checkpoint.leaves.handler import Holding, LeafHandler, Shards, Target, whole
+from cluster.checkpoint.leaves.handler import Holding, LeafHandler, LeafShards, Target, whole
 from cluster.checkpoint.leaves.staging import Staging
 from cluster.checkpoint.leaves.torch_optimizers import AbsentState
 from cluster.checkpoint.leaves.torch_placements import holding_of, is_dtensor
@@ -37,7 +37,7 @@ class TorchLeaves(LeafHandler):
     def complete(self, like: Any, stored: Sequence[str], rename: Callable[[str], str]) -> Any:
         return torch_optimizers.with_stored_state(like, stored, rename)
 
-    def take(self, leaf: Any, staging: Staging) -> Shards:
+    def take(self, leaf: Any, staging: Staging) -> LeafShards:
         dtype, holding = _describe(leaf)
         if leaf.is_meta:
             raise InvalidArgumentError("it is on the meta device, and so has no values")
@@ -47,7 +47,7 @@ class TorchLeaves(LeafHandler):
             is_exact = dtype.kind in "biu" or local.is_cpu  # accelerators may round differently
             is_compared = is_exact and all(each.is_replicate() for each in leaf.placements)
         arrays = [_set_aside(local, dtype, staging) for _ in holding.boxes]
-        return Shards(
+        return LeafShards(
             dtype,
             holding,
             lambda: arrays,

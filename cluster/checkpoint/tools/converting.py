@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from cluster.checkpoint.formats.bundle import slices
+from cluster.checkpoint.formats.bundle import tensor_slices
 from cluster.checkpoint.formats.bundle.names import index_file, prefix_of
 from cluster.checkpoint.formats.safetensors import writer as safetensors_writer
 from cluster.checkpoint.formats.safetensors.reader import INDEX_SUFFIX, SUFFIX, SafetensorsReader
@@ -136,7 +136,7 @@ def _obstacle_in_bundle(name: str, info: TensorInfo) -> str | None:
     if isinstance(info.dtype, Opaque):
         return f"only TensorFlow can write a {info.dtype}"
     try:
-        is_usable = slices.decode_name(slices.encode_name(name)) == name
+        is_usable = tensor_slices.decode_name(tensor_slices.encode_name(name)) == name
     except UnicodeEncodeError:
         is_usable = False
     return None if is_usable and name[:1] not in ("", "\0") else "a bundle cannot hold this name"

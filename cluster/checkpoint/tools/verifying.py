@@ -11,7 +11,7 @@ from cluster.core import errors
 
 
 @dataclass(frozen=True, slots=True)
-class Fault:
+class Damage:
     tensor: str | None  # None if the checkpoint does not open
     file: str | None  # None for a gap, which is in no file
     problem: str
@@ -20,12 +20,12 @@ class Fault:
 @dataclass(slots=True)
 class Verdict:
     tensors: int = 0
-    damaged: list[Fault] = field(default_factory=list)
-    unchecked: list[Fault] = field(default_factory=list)  # of a dtype that podslice cannot read
+    damaged: list[Damage] = field(default_factory=list)
+    unchecked: list[Damage] = field(default_factory=list)  # of a dtype that podslice cannot read
 
     def add(self, tensor: str | None, error: errors.Error) -> None:
         faults = self.unchecked if isinstance(error, errors.UnimplementedError) else self.damaged
-        faults.append(Fault(tensor, file_at_fault(error), str(error)))
+        faults.append(Damage(tensor, file_at_fault(error), str(error)))
 
 
 def verify(reader: Reader, progress: Progress | None = None) -> Verdict:

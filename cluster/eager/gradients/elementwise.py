@@ -16,7 +16,7 @@ from cluster.eager.functions.elementwise import (
 )
 from cluster.eager.gradients.rules import (
     Keeps,
-    Step,
+    RecordedOp,
     add_gradients,
     flat,
     gradient,
@@ -83,17 +83,17 @@ _OF_SEVERAL["Div"] = _OF_SEVERAL["RealDiv"]
 
 
 @gradient(*_FROM_INPUT, keeps=Keeps.INPUTS)
-def _from_input(step: Step, g: Tensor, index: int) -> Tensor:
+def _from_input(step: RecordedOp, g: Tensor, index: int) -> Tensor:
     return _FROM_INPUT[step.name](g, step.inputs[0])
 
 
 @gradient(*_FROM_OUTPUT, keeps=Keeps.OUTPUTS)
-def _from_output(step: Step, g: Tensor, index: int) -> Tensor:
+def _from_output(step: RecordedOp, g: Tensor, index: int) -> Tensor:
     return _FROM_OUTPUT[step.name](g, step.outputs[0])
 
 
 @gradient(*_OF_SEVERAL, keeps=Keeps.INPUTS)
-def _of_several(step: Step, g: Tensor, index: int) -> Tensor:
+def _of_several(step: RecordedOp, g: Tensor, index: int) -> Tensor:
     return unbroadcast(_OF_SEVERAL[step.name][index](g, *step.inputs), step.shapes[index])
 
 
@@ -101,36 +101,36 @@ def _of_several(step: Step, g: Tensor, index: int) -> Tensor:
 @gradient(
     "CheckNumerics", "EnsureShape", "Identity", "Snapshot", "XlaSharding", "Relayout", "CopyToMesh"
 )
-def _add(step: Step, g: Tensor, index: int) -> Tensor:
+def _add(step: RecordedOp, g: Tensor, index: int) -> Tensor:
     return unbroadcast(g, step.shapes[index])
 
 
 @gradient("Sub")
-def _subtract(step: Step, g: Tensor, index: int) -> Tensor:
+def _subtract(step: RecordedOp, g: Tensor, index: int) -> Tensor:
     g = unbroadcast(g, step.shapes[index])
     return -g if index else g
 
 
 @gradient("Mul", keeps=Keeps.OTHER_INPUTS)
-def _multiply(step: Step, g: Tensor, index: int) -> Tensor:
+def _multiply(step: RecordedOp, g: Tensor, index: int) -> Tensor:
     return unbroadcast(g * step.inputs[1 - index], step.shapes[index])
 
 
 @gradient("SelectV2")
-def _select(step: Step, g: Tensor, index: int) -> Tensor:
+def _select(step: RecordedOp, g: Tensor, index: int) -> Tensor:
     condition = step.inputs[0]
     picked = where(condition, g, 0) if index == 1 else where(condition, 0, g)
     return unbroadcast(picked, step.shapes[index])
 
 
 @gradient("Select")
-def _select_rows(step: Step, g: Tensor, index: int) -> Tensor:
+def _select_rows(step: RecordedOp, g: Tensor, index: int) -> Tensor:
     choices = (g, run("ZerosLike", g))
     return run("Select", step.inputs[0], *(choices if index == 1 else choices[::-1]))
 
 
 @gradient("ClipByValue", keeps=Keeps.INPUTS)
-def _clip(step: Step, g: Tensor, index: int) -> Tensor:
+def _clip(step: RecordedOp, g: Tensor, index: int) -> Tensor:
     x, low, high = step.inputs  # the op is maximum(minimum(x, high), low)
     capped = run("Minimum", x, high)
     g = _OF_SEVERAL["Maximum"][index == 1](g, capped, low)
@@ -140,7 +140,7 @@ def _clip(step: Step, g: Tensor, index: int) -> Tensor:
 
 
 @gradient("LeakyRelu", keeps=Keeps.INPUTS)
-def _leaky_relu(step: Step, g: Tensor, index: int) -> Tensor:
+def _leaky_relu(step: RecordedOp, g: Tensor, index: int) -> Tensor:
     return where(step.inputs[0] >= 0, g, g * float(step.attrs["alpha"]))
 
 

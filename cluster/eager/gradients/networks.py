@@ -5,24 +5,24 @@ from cluster.eager.functions.arguments import ints, run
 from cluster.eager.functions.elementwise import exp, rsqrt, square, zeros_like
 from cluster.eager.functions.networks import log_softmax, softmax
 from cluster.eager.functions.shapes import broadcast_to, expand_dims
-from cluster.eager.gradients.rules import Keeps, Step, gradient, unbroadcast
+from cluster.eager.gradients.rules import Keeps, RecordedOp, gradient, unbroadcast
 from cluster.eager.tensor import Tensor
 
 _WINDOW = ("strides", "padding", "data_format")
 
 
 @gradient("Softmax", keeps=Keeps.OUTPUTS)
-def _softmax(step: Step, g: Tensor, index: int) -> Tensor:
+def _softmax(step: RecordedOp, g: Tensor, index: int) -> Tensor:
     y: Tensor = step.outputs[0]
     return y * (g - (g * y).sum(-1, keepdims=True))
 
 
 @gradient("LogSoftmax", keeps=Keeps.OUTPUTS)
-def _log_softmax(step: Step, g: Tensor, index: int) -> Tensor:
+def _log_softmax(step: RecordedOp, g: Tensor, index: int) -> Tensor:
     return g - exp(step.outputs[0]) * g.sum(-1, keepdims=True)
 
 
-def _of_loss(step: Step, cotangents: list[Tensor | None]) -> Tensor:
+def _of_loss(step: RecordedOp, cotangents: list[Tensor | None]) -> Tensor:
     g, of_backprop = cotangents
     if g is None or of_backprop is not None:
         raise UnimplementedError(
@@ -33,13 +33,13 @@ def _of_loss(step: Step, cotangents: list[Tensor | None]) -> Tensor:
 
 
 @gradient("SparseSoftmaxCrossEntropyWithLogits", keeps=Keeps.OUTPUTS)
-def _sparse_cross_entropy(step: Step, g: list[Tensor | None], index: int) -> Tensor:
+def _sparse_cross_entropy(step: RecordedOp, g: list[Tensor | None], index: int) -> Tensor:
     gradient: Tensor = _of_loss(step, g) * step.outputs[1]
     return gradient
 
 
 @gradient("SoftmaxCrossEntropyWithLogits", keeps=Keeps.INPUTS)
-def _cross_entropy(step: Step, g: list[Tensor | None], index: int) -> Tensor:
+def _cross_entropy(step: RecordedOp, g: list[Tensor | None], index: int) -> Tensor:
     """The op's own second output is right only for labels that sum to 1."""
     logits, labels = (broadcast_to(each, step.output_shapes[1]) for each in step.inputs)
     if index == 0:
@@ -50,13 +50,13 @@ def _cross_entropy(step: Step, g: list[Tensor | None], index: int) -> Tensor:
 
 
 @gradient("BiasAdd")
-def _bias_add(step: Step, g: Tensor, index: int) -> Tensor:
+def _bias_add(step: RecordedOp, g: Tensor, index: int) -> Tensor:
     channels = 1 if step.attrs["data_format"] == "NCHW" else g.ndim - 1
     return g.sum([axis for axis in range(g.ndim) if axis != channels]) if index else g
 
 
 @gradient("Conv2D", "DepthwiseConv2dNative", keeps=Keeps.OTHER_INPUTS)
-def _conv2d(step: Step, g: Tensor, index: int) -> Tensor:
+def _conv2d(step: RecordedOp, g: Tensor, index: int) -> Tensor:
     attrs = step.pick(*_WINDOW, "explicit_paddings", "dilations")
     (x, filters), sizes = step.inputs, ints(g, step.shapes[index])
     if index == 0:
@@ -65,7 +65,7 @@ def _conv2d(step: Step, g: Tensor, index: int) -> Tensor:
 
 
 @gradient("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3", keeps=Keeps.INPUTS)
-def _batch_norm(step: Step, cotangents: list[Tensor | None], index: int) -> Tensor:
+def _batch_norm(step: RecordedOp, cotangents: list[Tensor | None], index: int) -> Tensor:
     g, *of_statistics = cotangents
     if g is None or any(each is not None for each in of_statistics):
         raise UnimplementedError(
@@ -95,11 +95,11 @@ def _batch_norm(step: Step, cotangents: list[Tensor | None], index: int) -> Tens
 
 
 @gradient("MaxPool", keeps=Keeps.INPUTS | Keeps.OUTPUTS)
-def _max_pool(step: Step, g: Tensor, index: int) -> Tensor:
+def _max_pool(step: RecordedOp, g: Tensor, index: int) -> Tensor:
     attrs = step.pick(*_WINDOW, "ksize", "explicit_paddings")
     return run("MaxPoolGrad", step.inputs[0], step.outputs[0], g, **attrs)
 
 
 @gradient("AvgPool")
-def _avg_pool(step: Step, g: Tensor, index: int) -> Tensor:
+def _avg_pool(step: RecordedOp, g: Tensor, index: int) -> Tensor:
     return run("AvgPoolGrad", ints(g, step.shapes[0]), g, **step.pick(*_WINDOW, "ksize"))

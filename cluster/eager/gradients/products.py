@@ -6,14 +6,14 @@ from cluster.eager.functions.arguments import run
 from cluster.eager.functions.elementwise import where
 from cluster.eager.functions.products import contract, parse
 from cluster.eager.functions.shapes import broadcast_to, expand_dims
-from cluster.eager.gradients.rules import Keeps, Step, gradient
+from cluster.eager.gradients.rules import Keeps, RecordedOp, gradient
 from cluster.eager.tensor import Tensor
 
 _TRANSPOSES = {"MatMul": ("transpose_a", "transpose_b"), "BatchMatMulV2": ("adj_x", "adj_y")}
 
 
 @gradient("MatMul", "BatchMatMul", "BatchMatMulV2", keeps=Keeps.OTHER_INPUTS)
-def _matmul(step: Step, g: Tensor, index: int) -> Tensor:
+def _matmul(step: RecordedOp, g: Tensor, index: int) -> Tensor:
     name = "MatMul" if step.name == "MatMul" else "BatchMatMulV2"
     flags = _TRANSPOSES[name]
     flip_x, flip_y = (step.attrs[flag] for flag in flags)
@@ -30,11 +30,11 @@ def _matmul(step: Step, g: Tensor, index: int) -> Tensor:
 
 
 @gradient("Einsum", keeps=Keeps.OTHER_INPUTS)
-def _einsum(step: Step, g: Tensor, index: int) -> Tensor:
+def _einsum(step: RecordedOp, g: Tensor, index: int) -> Tensor:
     return _operand_of(step.attrs["equation"], step, g, index)
 
 
-def _operand_of(equation: str, step: Step, g: Tensor, index: int) -> Tensor:
+def _operand_of(equation: str, step: RecordedOp, g: Tensor, index: int) -> Tensor:
     terms, output = parse(equation, tuple(map(len, step.shapes)))
     term, shape = terms[index], step.shapes[index]
     others = [at for at in range(len(terms)) if at != index]

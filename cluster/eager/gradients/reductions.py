@@ -7,15 +7,15 @@ import numpy as np
 from cluster.eager.functions.arguments import ints, run
 from cluster.eager.functions.reductions import prod
 from cluster.eager.functions.shapes import broadcast_to, expand_dims
-from cluster.eager.gradients.rules import Keeps, Step, gradient
+from cluster.eager.gradients.rules import Keeps, RecordedOp, gradient
 from cluster.eager.tensor import Tensor
 
 
-def _axes(step: Step) -> list[int]:
+def _axes(step: RecordedOp) -> list[int]:
     return sorted({axis % len(step.shapes[0]) for axis in np.ravel(step.constant(1)).tolist()})
 
 
-def _with_axes(step: Step, reduced: Tensor) -> Tensor:
+def _with_axes(step: RecordedOp, reduced: Tensor) -> Tensor:
     """`reduced` in a shape that broadcasts against the op's input."""
     if step.attrs["keep_dims"] or not reduced.ndim:
         return reduced
@@ -28,18 +28,18 @@ def _widened(g: Tensor) -> Tensor:
 
 
 @gradient("Sum")
-def _sum(step: Step, g: Tensor, index: int) -> Tensor:
+def _sum(step: RecordedOp, g: Tensor, index: int) -> Tensor:
     return broadcast_to(_with_axes(step, g), step.shapes[0])
 
 
 @gradient("Mean")
-def _mean(step: Step, g: Tensor, index: int) -> Tensor:
+def _mean(step: RecordedOp, g: Tensor, index: int) -> Tensor:
     count = math.prod(step.shapes[0][axis] for axis in _axes(step))
     return _sum(step, (_widened(g) / count).astype(g.dtype), index)
 
 
 @gradient("Max", "Min", keeps=Keeps.INPUTS | Keeps.OUTPUTS)
-def _extreme(step: Step, g: Tensor, index: int) -> Tensor:
+def _extreme(step: RecordedOp, g: Tensor, index: int) -> Tensor:
     """Ties share equally. A NaN matches nothing, so 0 / 0 passes it on."""
     wide = _widened(_with_axes(step, g))
     winners = (step.inputs[0] == _with_axes(step, step.outputs[0])).astype(wide.dtype)
@@ -48,7 +48,7 @@ def _extreme(step: Step, g: Tensor, index: int) -> Tensor:
 
 
 @gradient("Prod", keeps=Keeps.INPUTS)
-def _product(step: Step, g: Tensor, index: int) -> Tensor:
+def _product(step: RecordedOp, g: Tensor, index: int) -> Tensor:
     """The product of the other elements, axis by axis. Dividing would fail on zeros."""
     x, g = step.inputs[0], _with_axes(step, g)
     for axis in _axes(step):
@@ -59,6 +59,6 @@ def _product(step: Step, g: Tensor, index: int) -> Tensor:
 
 
 @gradient("Cumsum")
-def _cumsum(step: Step, g: Tensor, index: int) -> Tensor:
+def _cumsum(step: RecordedOp, g: Tensor, index: int) -> Tensor:
     exclusive, reverse = step.attrs["exclusive"], step.attrs["reverse"]
     return run("Cumsum", g, step.inputs[1], exclusive=exclusive, reverse=not reverse)

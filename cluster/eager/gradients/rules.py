@@ -26,7 +26,7 @@ class Keeps(Flag):
 
 
 @dataclass(slots=True)
-class Step:
+class RecordedOp:
     """One op that ran. Tensors that its rule does not keep are None."""
 
     name: str
@@ -44,19 +44,21 @@ class Step:
         return {name: self.attrs[name] for name in names}
 
 
-Derive: TypeAlias = Callable[[Step, Any, int], Tensor]
+Derive: TypeAlias = Callable[[RecordedOp, Any, int], Tensor]
 
 
 @dataclass(frozen=True, slots=True)
-class Rule:
+class GradientRule:
+    """The function that gives an op's input cotangents, and the tensors that it needs kept."""
+
     derive: Derive
     keeps: Keeps
 
-    def __call__(self, step: Step, g: Any, index: int) -> Tensor:
+    def __call__(self, step: RecordedOp, g: Any, index: int) -> Tensor:
         return self.derive(step, g, index)
 
 
-def flat(step: Step, g: Any, index: int) -> Tensor:
+def flat(step: RecordedOp, g: Any, index: int) -> Tensor:
     """Marks an op whose derivative is zero. Its outputs are constants, so this never runs."""
     raise AssertionError(f"{step.name} was recorded")
 
@@ -75,7 +77,7 @@ def add_gradients(rules: Mapping[str, Derive], keeps: Keeps = Keeps.NOTHING) -> 
     for name, derive in rules.items():
         row = row_of(name)
         assert row.gradient is None, f"{name} has two gradients"
-        row.gradient = Rule(derive, keeps)
+        row.gradient = GradientRule(derive, keeps)
 
 
 def unbroadcast(g: Tensor, shape: Shape) -> Tensor:

@@ -17,7 +17,7 @@ from cluster.eager.functions.shapes import (
     stack,
     transpose,
 )
-from cluster.eager.gradients.rules import Step, add_gradients, gradient
+from cluster.eager.gradients.rules import RecordedOp, add_gradients, gradient
 from cluster.eager.tensor import Tensor
 
 _MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
@@ -32,7 +32,7 @@ def _restore(g: Tensor, order: list[int]) -> Tensor:
     return transpose(g, np.argsort(order).tolist())
 
 
-def _filled(step: Step, parts: list[Tensor | None]) -> list[Tensor]:
+def _filled(step: RecordedOp, parts: list[Tensor | None]) -> list[Tensor]:
     """Zeros for the outputs that the loss does not use, lying like those that it does."""
     used = next(part for part in parts if part is not None)
 
@@ -62,33 +62,33 @@ add_gradients(
 
 
 @gradient("ConcatV2")
-def _concatenate(step: Step, g: Tensor, index: int) -> Tensor:
+def _concatenate(step: RecordedOp, g: Tensor, index: int) -> Tensor:
     axis = step.constant(-1)
     start = sum(shape[axis] for shape in step.shapes[:index])
     return _along(g, axis, slice(start, start + step.shapes[index][axis]))
 
 
 @gradient("Slice")
-def _slice(step: Step, g: Tensor, index: int) -> Tensor:
+def _slice(step: RecordedOp, g: Tensor, index: int) -> Tensor:
     ends = zip(step.constant(1), g.shape, step.shapes[0], strict=True)
     widths = [(start, whole - start - size) for start, size, whole in ends]
     return pad(g, widths) if widths else g
 
 
 @gradient("StridedSlice")
-def _strided_slice(step: Step, g: Tensor, index: int) -> Tensor:
+def _strided_slice(step: RecordedOp, g: Tensor, index: int) -> Tensor:
     bounds = [np.array(step.constant(at), np.int64) for at in (1, 2, 3)]
     shape = np.array(step.shapes[0], np.int64)
     return run("StridedSliceGrad", shape, *bounds, g, **step.pick(*_MASKS))
 
 
 @gradient("StridedSliceGrad")
-def _strided_slice_grad(step: Step, g: Tensor, index: int) -> Tensor:
+def _strided_slice_grad(step: RecordedOp, g: Tensor, index: int) -> Tensor:
     return run("StridedSlice", g, *step.inputs[1:4], **step.pick(*_MASKS))
 
 
 @gradient("Pad", "PadV2")
-def _pad(step: Step, g: Tensor, index: int) -> Tensor:
+def _pad(step: RecordedOp, g: Tensor, index: int) -> Tensor:
     widths = step.constant(1)
     pairs = zip(widths, step.shapes[0], strict=True)
     inner = g[tuple(slice(before, before + size) for (before, _), size in pairs)]
@@ -99,7 +99,7 @@ def _pad(step: Step, g: Tensor, index: int) -> Tensor:
 
 
 @gradient("Tile")
-def _tile(step: Step, g: Tensor, index: int) -> Tensor:
+def _tile(step: RecordedOp, g: Tensor, index: int) -> Tensor:
     sizes: list[int] = []
     copies = []
     for count, size in zip(step.constant(1), step.shapes[0], strict=True):
@@ -111,7 +111,7 @@ def _tile(step: Step, g: Tensor, index: int) -> Tensor:
 
 
 @gradient("GatherV2")
-def _gather(step: Step, g: Tensor, index: int) -> Tensor:
+def _gather(step: RecordedOp, g: Tensor, index: int) -> Tensor:
     shape, indices = step.shapes[0], as_indices(step.inputs[1])
     axis, batch = step.constant(2) % len(shape), step.attrs["batch_dims"]
     batch += indices.ndim if batch < 0 else 0
@@ -131,7 +131,7 @@ def _gather(step: Step, g: Tensor, index: int) -> Tensor:
 
 
 @gradient("UnsortedSegmentSum")
-def _segment_sum(step: Step, g: Tensor, index: int) -> Tensor:
+def _segment_sum(step: RecordedOp, g: Tensor, index: int) -> Tensor:
     ids = step.inputs[1]
     is_used = expand_dims(ids >= 0, range(ids.ndim, len(step.shapes[0])))
     return where(is_used, run("GatherV2", g, maximum(ids, 0), 0), 0)

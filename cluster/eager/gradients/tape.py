@@ -14,16 +14,16 @@ from cluster.core.dtypes import RESOURCE, DType, Opaque
 from cluster.core.errors import InternalError, UnimplementedError
 from cluster.eager.context import Context
 from cluster.eager.functions.arguments import is_float
-from cluster.eager.gradients.rules import Keeps, Rule, Step, flat
+from cluster.eager.gradients.rules import GradientRule, Keeps, RecordedOp, flat
 from cluster.eager.gradients.user import rule_of
 from cluster.eager.recorder import produce
 from cluster.eager.tensor import Tensor
 
-_MOVE = Rule(lambda step, g, index: g, Keeps.NOTHING)
+_MOVE = GradientRule(lambda step, g, index: g, Keeps.NOTHING)
 _INSTALLING = threading.Lock()
 
 
-class Node:
+class TapeNode:
     """A tensor that depends on a parameter. It does not keep the tensor alive."""
 
     __slots__ = ("cotangent", "device", "dtype", "layout", "owner", "shape", "tensor")
@@ -53,10 +53,10 @@ class Node:
 
 @dataclass(slots=True)
 class _Entry:
-    step: Step
-    rule: Rule | None
-    sources: list[Node | None]
-    results: list[Node | None]
+    step: RecordedOp
+    rule: GradientRule | None
+    sources: list[TapeNode | None]
+    results: list[TapeNode | None]
     has_one_output: bool
 
 
@@ -64,14 +64,14 @@ class Tape:
     """The ops of one call of a differentiated function, in the order that they ran."""
 
     def __init__(self) -> None:
-        self._nodes: dict[int, Node] = {}
+        self._nodes: dict[int, TapeNode] = {}
         self._entries: list[_Entry] = []
 
-    def follow(self, tensor: Tensor) -> Node:
-        node = self._nodes[id(tensor)] = Node(tensor)
+    def follow(self, tensor: Tensor) -> TapeNode:
+        node = self._nodes[id(tensor)] = TapeNode(tensor)
         return node
 
-    def node_of(self, tensor: Any) -> Node | None:
+    def node_of(self, tensor: Any) -> TapeNode | None:
         node = self._nodes.get(id(tensor))
         # An id is reused once its tensor is gone.
         return node if node is not None and node.tensor() is tensor else None
@@ -80,7 +80,7 @@ class Tape:
         self,
         name: str,
         attrs: Mapping[str, Any],
-        rule: Rule | None,
+        rule: GradientRule | None,
         inputs: list[Tensor],
         outputs: list[Tensor],
         has_one_output: bool = True,
@@ -97,7 +97,7 @@ class Tape:
             return
         keeps = Keeps.NOTHING if rule is None else rule.keeps
         keeps_all = Keeps.INPUTS in keeps or (followed > 1 and Keeps.OTHER_INPUTS in keeps)
-        step = Step(
+        step = RecordedOp(
             name,
             attrs,
             [each.shape for each in inputs],
@@ -143,7 +143,7 @@ def _is_continuous(dtype: DType) -> bool:
     return is_float(dtype) or isinstance(dtype, Opaque) or dtype.kind == "c"
 
 
-def _refused(reason: str, step: Step, g: Any, index: int) -> Tensor:
+def _refused(reason: str, step: RecordedOp, g: Any, index: int) -> Tensor:
     raise UnimplementedError(reason)
 
 
@@ -213,7 +213,7 @@ class TapeRecorder:
 
     def refuse(self, reason: str, inputs: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
         outputs = list(map(Tensor.alias, outputs))
-        rule = Rule(partial(_refused, reason), Keeps.NOTHING)
+        rule = GradientRule(partial(_refused, reason), Keeps.NOTHING)
         for tape in self._tapes:
             tape.record("a custom gradient", {}, rule, inputs, outputs, has_one_output=False)
         return outputs

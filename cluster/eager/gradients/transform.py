@@ -9,7 +9,7 @@ from cluster.core.errors import InvalidArgumentError
 from cluster.core.nests import Path, leaves_with_paths, map_with_paths
 from cluster.eager.functions.arguments import integers, is_float
 from cluster.eager.functions.elementwise import ones_like, zeros_like
-from cluster.eager.gradients.tape import Node, Tape, TapeRecorder
+from cluster.eager.gradients.tape import Tape, TapeNode, TapeRecorder
 from cluster.eager.recorder import move
 from cluster.eager.tensor import Tensor
 
@@ -97,7 +97,7 @@ def _loss(value: Any, has_aux: bool) -> Tensor:
     return loss
 
 
-def _gradient(node: Node, parameter: Tensor) -> Tensor | None:
+def _gradient(node: TapeNode, parameter: Tensor) -> Tensor | None:
     if node.cotangent is None:
         node.receive(partial(zeros_like, parameter))
     return node.cotangent

@@ -7,26 +7,26 @@ from typing import Any
 from cluster.core.errors import InvalidArgumentError
 from cluster.eager.call import Call
 from cluster.eager.functions.elementwise import zeros_like
-from cluster.eager.gradients.rules import Keeps, Rule, Step
+from cluster.eager.gradients.rules import GradientRule, Keeps, RecordedOp
 from cluster.eager.handlers import with_attrs
 from cluster.eager.tensor import Tensor
 from cluster.eager.user_ops import UserRow
 
 
-def rule_of(call: Call) -> Rule | None:
+def rule_of(call: Call) -> GradientRule | None:
     if isinstance(call.row, UserRow) and call.row.user_gradient is not None:
         return _adapt(with_attrs(call.row.user_gradient, call.signature, call.attrs))
     rule = call.row.gradient
-    assert rule is None or isinstance(rule, Rule)
+    assert rule is None or isinstance(rule, GradientRule)
     return rule
 
 
-def _adapt(function: Callable[..., Any]) -> Rule:
+def _adapt(function: Callable[..., Any]) -> GradientRule:
     """For one step. `function` gives every input's cotangent at once, so each `g` runs it once."""
     latest: Any = None
     found: list[Any] = []
 
-    def derive(step: Step, g: Any, index: int) -> Tensor:
+    def derive(step: RecordedOp, g: Any, index: int) -> Tensor:
         nonlocal latest, found
         if g is not latest:
             given = function(g, *step.inputs)
@@ -46,4 +46,4 @@ def _adapt(function: Callable[..., Any]) -> Rule:
             )
         return result
 
-    return Rule(derive, Keeps.INPUTS)
+    return GradientRule(derive, Keeps.INPUTS)

@@ -10,7 +10,7 @@ import numpy as np
 
 from cluster.core.dtypes import Array
 from cluster.eager.kernels import philox
-from cluster.eager.kernels.philox import COUNTERS_PER_SAMPLE, Stream
+from cluster.eager.kernels.philox import COUNTERS_PER_SAMPLE, PhiloxStream
 from cluster.eager.kernels.special_functions import special
 
 _FLOAT64 = np.dtype(np.float64)
@@ -22,7 +22,10 @@ class _Draws:
     """A source of float64 draws for each sample. `counters` holds each one's next counter."""
 
     def __init__(
-        self, stream: Stream, counters: Array, distribution: Callable[..., Array] = philox.uniform
+        self,
+        stream: PhiloxStream,
+        counters: Array,
+        distribution: Callable[..., Array] = philox.uniform,
     ) -> None:
         self._stream, self._counters, self._distribution = stream, counters, distribution
         self._pairs = np.empty((len(counters), 2))
@@ -43,7 +46,7 @@ def _counters(count: int, step: Any = COUNTERS_PER_SAMPLE) -> Any:
     return (np.arange(count) * step).astype(np.uint64)
 
 
-def gamma(stream: Stream, alpha: Array) -> Array:
+def gamma(stream: PhiloxStream, alpha: Array) -> Array:
     """By Marsaglia and Tsang (2000)."""
     counters, samples = _counters(len(alpha)), np.empty(len(alpha))
     uniform, normal = _Draws(stream, counters), _Draws(stream, counters, philox.normal)
@@ -65,7 +68,7 @@ def gamma(stream: Stream, alpha: Array) -> Array:
     return samples
 
 
-def poisson(stream: Stream, rate: Array, limit: float) -> Array:
+def poisson(stream: PhiloxStream, rate: Array, limit: float) -> Array:
     """By Knuth's product of uniforms, or Hörmann's PTRS (1993). No finite one exceeds `limit`."""
     uniform = _Draws(stream, _counters(len(rate)))
     samples, product = np.where(rate < _SMALL_MEAN, 0, rate), np.ones(len(rate))
@@ -88,7 +91,7 @@ def poisson(stream: Stream, rate: Array, limit: float) -> Array:
     return samples
 
 
-def binomial(stream: Stream, counts: Array, probs: Array) -> Array:
+def binomial(stream: PhiloxStream, counts: Array, probs: Array) -> Array:
     """By a sum of geometric waits, or Hörmann's BTRS (1993). Both count the rarer outcome."""
     rare = np.where(probs > 0.5, 1 - probs, probs)
     is_large = counts * rare >= _SMALL_MEAN  # in the inputs' own precision

@@ -8,9 +8,9 @@ import numpy as np
 
 from cluster.core.dtypes import Array
 from cluster.core.errors import FailedPreconditionError, InvalidArgumentError
-from cluster.eager.kernels import philox, streams
+from cluster.eager.kernels import philox, seeding
 from cluster.eager.kernels._indexing import read_int, read_shape
-from cluster.eager.kernels.philox import Stream
+from cluster.eager.kernels.philox import PhiloxStream
 from cluster.eager.kernels.random import counters_for, sample_whole
 from cluster.eager.resources import ResourceManager
 from cluster.eager.table import Kernel, Namespace, add_kernels, kernel
@@ -28,7 +28,7 @@ def _sample_count(logits: Array, num_samples: Array) -> int:
     return count
 
 
-def _multinomial(stream: Stream, logits: Array, count: int, dtype: Any) -> Array:
+def _multinomial(stream: PhiloxStream, logits: Array, count: int, dtype: Any) -> Array:
     """A logit that is not finite is never drawn. A row of them gives the number of classes."""
     logits = logits.astype(np.float64)
     finite = np.isfinite(logits)
@@ -54,7 +54,7 @@ def multinomial(
 ) -> Array:
     count, name = _sample_count(logits, num_samples), f"Multinomial {logits.dtype} {output_dtype}"
     reserved = counters_for((len(logits), -(-count // 4) * 8))
-    stream = streams.reserve(resource_manager, name, (seed, seed2), reserved)
+    stream = seeding.reserve(resource_manager, name, (seed, seed2), reserved)
     return _multinomial(stream, logits, count, output_dtype)
 
 
@@ -63,14 +63,14 @@ def stateless_multinomial(
     xp: Namespace, logits: Array, num_samples: Array, seed: Array, *, output_dtype: Any
 ) -> Array:
     count = _sample_count(logits, num_samples)
-    return _multinomial(streams.from_seed(seed), logits, count, output_dtype)
+    return _multinomial(seeding.from_seed(seed), logits, count, output_dtype)
 
 
 def _swap_count(value: Array) -> int:
     return len(value) - 1 if value.size > 1 else 0
 
 
-def _shuffle(stream: Stream, value: Array) -> Array:
+def _shuffle(stream: PhiloxStream, value: Array) -> Array:
     """Fisher-Yates, over the first axis."""
     if not (swaps := _swap_count(value)):
         return value
@@ -87,12 +87,12 @@ def random_shuffle(
     xp: Namespace, value: Array, *, seed: int, seed2: int, resource_manager: ResourceManager
 ) -> Array:
     name, reserved = f"RandomShuffle {value.dtype}", -(-_swap_count(value) // 4)
-    return _shuffle(streams.reserve(resource_manager, name, (seed, seed2), reserved), value)
+    return _shuffle(seeding.reserve(resource_manager, name, (seed, seed2), reserved), value)
 
 
 @kernel("StatelessShuffle", host_only=True)
 def stateless_shuffle(xp: Namespace, value: Array, key: Array, counter: Array, alg: Array) -> Array:
-    return _shuffle(streams.from_key(key, counter, alg), value)
+    return _shuffle(seeding.from_key(key, counter, alg), value)
 
 
 @kernel("RandomCrop", host_only=True)
@@ -113,18 +113,18 @@ def random_crop(
         raise FailedPreconditionError(
             f"cannot crop {height} by {width} from an image of shape {image.shape}: pad it first"
         )
-    stream = streams.reserve(resource_manager, f"RandomCrop {image.dtype}", (seed, seed2), 1)
+    stream = seeding.reserve(resource_manager, f"RandomCrop {image.dtype}", (seed, seed2), 1)
     words = iter(stream.first_words(2).tolist())
     left, top = (next(words) % (room + 1) if room else 0 for room in spare)
     return image[top : top + height, left : left + width]
 
 
-def _uniform_classes(stream: Stream, count: int, limit: int) -> Any:
+def _uniform_classes(stream: PhiloxStream, count: int, limit: int) -> Any:
     bits = sample_whole(philox.uniform_full_int, stream, (count,), np.uint64)
     return (bits[bits >= (1 << 64) % limit] % limit).astype(np.int64)  # with no modulo bias
 
 
-def _log_uniform_classes(stream: Stream, count: int, limit: int) -> Any:
+def _log_uniform_classes(stream: PhiloxStream, count: int, limit: int) -> Any:
     draws = sample_whole(philox.uniform, stream, (count,), np.float64)
     return (np.exp(draws * math.log1p(limit)).astype(np.int64) - 1) % limit
 
@@ -135,7 +135,7 @@ def _require_true_classes(true_classes: Array, num_true: int) -> None:
 
 
 def _candidate_sampler(
-    draw: Callable[[Stream, int, int], Array], probability: Callable[[Array, int], Array]
+    draw: Callable[[PhiloxStream, int, int], Array], probability: Callable[[Array, int], Array]
 ) -> Kernel:
     def sample(
         xp: Namespace,
@@ -156,7 +156,7 @@ def _candidate_sampler(
             raise InvalidArgumentError(f"{range_max} classes have no {num_sampled} unique ones")
         name = f"{draw.__name__} {num_true} {num_sampled} {unique} {range_max}"
         reserved = num_sampled * _COUNTERS_PER_CANDIDATE
-        stream = streams.reserve(resource_manager, name, (seed, seed2), reserved)
+        stream = seeding.reserve(resource_manager, name, (seed, seed2), reserved)
         count, kept = num_sampled, np.arange(0)
         while len(kept) < num_sampled:
             count *= 2

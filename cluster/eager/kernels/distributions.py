@@ -10,9 +10,9 @@ import numpy as np
 
 from cluster.core.dtypes import Array, Shape, name_of
 from cluster.core.errors import InternalError, InvalidArgumentError
-from cluster.eager.kernels import _rejection, philox, streams
+from cluster.eager.kernels import _rejection, philox, seeding
 from cluster.eager.kernels.numerics import finfo
-from cluster.eager.kernels.philox import Stream
+from cluster.eager.kernels.philox import PhiloxStream
 from cluster.eager.kernels.random import counters_for, sample_shape
 from cluster.eager.resources import ResourceManager
 from cluster.eager.table import Namespace, kernel
@@ -38,7 +38,7 @@ def _in_layout(samples: Array, shape: Shape, batch: Shape, dtype: np.dtype[Any])
 
 
 def _sample(
-    method: Callable[..., Array], stream: Stream, shape: Shape, dtype: Any, *parameters: Array
+    method: Callable[..., Array], stream: PhiloxStream, shape: Shape, dtype: Any, *parameters: Array
 ) -> Array:
     batch = _batch_of(shape, *parameters)
     if 0 in shape:
@@ -48,7 +48,7 @@ def _sample(
     return _in_layout(method(stream, *repeated), shape, batch, dtype)
 
 
-def _gamma(stream: Stream, shape: Shape, alpha: Array) -> Array:
+def _gamma(stream: PhiloxStream, shape: Shape, alpha: Array) -> Array:
     return _sample(_rejection.gamma, stream, shape, alpha.dtype, alpha.astype(np.float64))
 
 
@@ -63,23 +63,23 @@ def random_gamma(
     resource_manager: ResourceManager,
 ) -> Array:
     sizes, name = sample_shape(shape) + alpha.shape, f"RandomGamma {alpha.dtype}"
-    stream = streams.reserve(resource_manager, name, (seed, seed2), counters_for(sizes))
+    stream = seeding.reserve(resource_manager, name, (seed, seed2), counters_for(sizes))
     return _gamma(stream, sizes, alpha)
 
 
 @kernel("StatelessRandomGammaV2", host_only=True)
 def stateless_gamma(xp: Namespace, shape: Array, seed: Array, alpha: Array) -> Array:
-    return _gamma(streams.from_seed(seed), sample_shape(shape), alpha)
+    return _gamma(seeding.from_seed(seed), sample_shape(shape), alpha)
 
 
 @kernel("StatelessRandomGammaV3", host_only=True)
 def keyed_gamma(
     xp: Namespace, shape: Array, key: Array, counter: Array, alg: Array, alpha: Array
 ) -> Array:
-    return _gamma(streams.from_key(key, counter, alg), sample_shape(shape), alpha)
+    return _gamma(seeding.from_key(key, counter, alg), sample_shape(shape), alpha)
 
 
-def _poisson(stream: Stream, shape: Shape, rate: Array, dtype: np.dtype[Any]) -> Array:
+def _poisson(stream: PhiloxStream, shape: Shape, rate: Array, dtype: np.dtype[Any]) -> Array:
     rate = rate.astype(np.float64)
     limit = float(np.iinfo(dtype).max if dtype.kind == "i" else finfo(dtype).max)
     if (largest := rate.max(initial=0, where=np.isfinite(rate))) > limit:
@@ -99,24 +99,24 @@ def random_poisson(
     resource_manager: ResourceManager,
 ) -> Array:
     sizes, name = sample_shape(shape) + rate.shape, f"RandomPoisson {rate.dtype} {dtype}"
-    stream = streams.reserve(resource_manager, name, (seed, seed2), counters_for(sizes))
+    stream = seeding.reserve(resource_manager, name, (seed, seed2), counters_for(sizes))
     return _poisson(stream, sizes, rate, dtype)
 
 
 @kernel("StatelessRandomPoisson", host_only=True)
 def stateless_poisson(xp: Namespace, shape: Array, seed: Array, lam: Array, *, dtype: Any) -> Array:
-    return _poisson(streams.from_seed(seed), sample_shape(shape), lam, dtype)
+    return _poisson(seeding.from_seed(seed), sample_shape(shape), lam, dtype)
 
 
 @kernel("StatelessRandomBinomial", host_only=True)
 def stateless_binomial(
     xp: Namespace, shape: Array, seed: Array, counts: Array, probs: Array, *, dtype: Any
 ) -> Array:
-    stream = streams.from_seed(seed)
+    stream = seeding.from_seed(seed)
     return _sample(_rejection.binomial, stream, sample_shape(shape), dtype, counts, probs)
 
 
-def _propose(stream: Stream, attempts: int, low: Any, high: Any) -> tuple[Array, Array, int]:
+def _propose(stream: PhiloxStream, attempts: int, low: Any, high: Any) -> tuple[Array, Array, int]:
     """Standard normal candidates by Robert (1995), a row for each attempt; which of them are
     accepted; and the counters that an attempt takes."""
     dtype, groups = low.dtype, np.arange(attempts, dtype=np.uint64)
@@ -134,7 +134,9 @@ def _propose(stream: Stream, attempts: int, low: Any, high: Any) -> tuple[Array,
     return z, (draws[:, 1::2] <= np.exp(-distance * distance / 2)) & (z < high), 1
 
 
-def _fill_alike(stream: Stream, rows: Array, mean: Any, stddev: Any, low: Any, high: Any) -> Stream:
+def _fill_alike(
+    stream: PhiloxStream, rows: Array, mean: Any, stddev: Any, low: Any, high: Any
+) -> PhiloxStream:
     """Fills batches that share their parameters, and gives the rest of the stream."""
     if not (stddev > 0 and low < high and (np.isfinite(low) or np.isfinite(high))):
         raise InvalidArgumentError(
@@ -160,7 +162,7 @@ def _fill_alike(stream: Stream, rows: Array, mean: Any, stddev: Any, low: Any, h
     raise InternalError(f"no sample with mean {mean} fell between {low} and {high}")
 
 
-def _truncated_normal(stream: Stream, batch: Shape, count: int, *parameters: Array) -> Array:
+def _truncated_normal(stream: PhiloxStream, batch: Shape, count: int, *parameters: Array) -> Array:
     """`count` samples for each member of the batch, which draw from the stream in turn."""
     rows, start = np.empty((math.prod(batch), count), parameters[0].dtype), 0
     columns = (np.broadcast_to(each, batch).reshape(-1) for each in parameters)
@@ -190,7 +192,7 @@ def parameterized_truncated_normal(
     if mean.size == stddev.size == 1 and low.ndim == high.ndim == 0:
         batches, count = -(-size // _SHARED_BATCH), _SHARED_BATCH
     name, reserved = f"ParameterizedTruncatedNormal {dtype}", batches * (count + 3) * _MOST_ATTEMPTS
-    stream = streams.reserve(resource_manager, name, (seed, seed2), reserved // 2)
+    stream = seeding.reserve(resource_manager, name, (seed, seed2), reserved // 2)
     if not size:
         return np.empty(sizes, dtype)
     rows = _truncated_normal(stream, (batches,), count, *parameters)
@@ -201,7 +203,7 @@ def parameterized_truncated_normal(
 def stateless_parameterized_truncated_normal(
     xp: Namespace, shape: Array, seed: Array, *parameters: Array, dtype: Any
 ) -> Array:
-    sizes, stream = sample_shape(shape), streams.from_seed(seed)
+    sizes, stream = sample_shape(shape), seeding.from_seed(seed)
     batch = _batch_of(sizes, *parameters)
     if 0 in sizes:
         return np.empty(sizes, dtype)

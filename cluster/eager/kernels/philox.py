@@ -22,7 +22,7 @@ _SCRAMBLING_KEY = 0x02461E29_3EC8F720
 
 
 @dataclass(frozen=True, slots=True)
-class Stream:
+class PhiloxStream:
     """The 64-bit key, and the high and low halves of the first counter."""
 
     key: int
@@ -30,15 +30,15 @@ class Stream:
     low: int = 0
 
     @classmethod
-    def scrambled(cls, first: int, second: int) -> "Stream":
+    def scrambled(cls, first: int, second: int) -> "PhiloxStream":
         """The stream of a stateless op's seed."""
         words = cls(_SCRAMBLING_KEY, second, first).words(np.zeros(1, np.uint64))[0].tolist()
         return cls(words[0] | words[1] << 32, words[2] | words[3] << 32)
 
-    def skip(self, count: int) -> "Stream":
+    def skip(self, count: int) -> "PhiloxStream":
         """The stream that starts `count` counters later."""
         carry, low = divmod((self.low & _LONG) + count, 1 << 64)
-        return Stream(self.key, (self.high + carry) & _LONG, low)
+        return PhiloxStream(self.key, (self.high + carry) & _LONG, low)
 
     def first_words(self, count: int) -> Array:
         return self.words(np.arange(-(-count // 4), dtype=np.uint64)).reshape(-1)[:count]
@@ -73,7 +73,7 @@ def _join(high: Array, low: Array) -> Array:
     return np.asarray(high.astype(np.uint64) << 32 | low)
 
 
-def uniform(stream: Stream, groups: Array, dtype: np.dtype[Any]) -> Array:
+def uniform(stream: PhiloxStream, groups: Array, dtype: np.dtype[Any]) -> Array:
     """In [0, 1), on a grid as fine as the dtype's mantissa."""
     words, bits = stream.words(groups), int(finfo(dtype).nmant)
     if dtype == np.float64:
@@ -82,19 +82,19 @@ def uniform(stream: Stream, groups: Array, dtype: np.dtype[Any]) -> Array:
     return (mantissas.astype(np.float32) * 2.0**-bits).astype(dtype, copy=False)
 
 
-def uniform_full_int(stream: Stream, groups: Array, dtype: np.dtype[Any]) -> Array:
+def uniform_full_int(stream: PhiloxStream, groups: Array, dtype: np.dtype[Any]) -> Array:
     words = stream.words(groups)
     return (_join(words[:, 1::2], words[:, ::2]) if dtype.itemsize == 8 else words).view(dtype)
 
 
 def uniform_int(
-    stream: Stream, groups: Array, dtype: np.dtype[Any], low: Array, high: Array
+    stream: PhiloxStream, groups: Array, dtype: np.dtype[Any], low: Array, high: Array
 ) -> Array:
     words = uniform_full_int(stream, groups, np.dtype(f"u{dtype.itemsize}"))
     return np.asarray((words % (int(high) - int(low))).view(dtype) + dtype.type(low))
 
 
-def normal(stream: Stream, groups: Array, dtype: np.dtype[Any]) -> Array:
+def normal(stream: PhiloxStream, groups: Array, dtype: np.dtype[Any]) -> Array:
     """By the Box-Muller transform. Gives float32 for a narrower dtype."""
     samples = uniform(stream, groups, dtype if dtype == np.float64 else np.dtype(np.float32))
     pairs = samples.reshape(-1, 2)
@@ -104,7 +104,7 @@ def normal(stream: Stream, groups: Array, dtype: np.dtype[Any]) -> Array:
     return pairs.reshape(samples.shape)
 
 
-def truncated_normal(stream: Stream, groups: Array, dtype: np.dtype[Any]) -> Array:
+def truncated_normal(stream: PhiloxStream, groups: Array, dtype: np.dtype[Any]) -> Array:
     """Each group takes the first normal samples inside (-2, 2) from counters of its own."""
     size = group_size(dtype)
     counters = groups * np.uint64(size * COUNTERS_PER_SAMPLE // 4)

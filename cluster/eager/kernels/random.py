@@ -10,9 +10,9 @@ from cluster.core import boxes
 from cluster.core.boxes import Box
 from cluster.core.dtypes import Array, DType, Shape, name_of
 from cluster.core.errors import InvalidArgumentError
-from cluster.eager.kernels import philox, streams
+from cluster.eager.kernels import philox, seeding
 from cluster.eager.kernels.numerics import require_scalars
-from cluster.eager.kernels.philox import Stream
+from cluster.eager.kernels.philox import PhiloxStream
 from cluster.eager.resources import Handle, ResourceManager
 from cluster.eager.table import Kernel, Namespace, add_kernels, kernel
 
@@ -59,7 +59,7 @@ def sample_box(
     *other_inputs: Array,
 ) -> Array:
     """One box of a stateless op's output, made in time proportional to the box."""
-    stream = streams.from_seed(seed)
+    stream = seeding.from_seed(seed)
     return _sample(
         STATELESS[op_name], stream, sample_shape(shape), np.dtype(dtype), box, other_inputs
     )
@@ -88,7 +88,7 @@ def _runs(shape: Shape, box: Box) -> tuple[Array, int]:
 
 def _sample(
     distribution: _Distribution,
-    stream: Stream,
+    stream: PhiloxStream,
     shape: Shape,
     dtype: np.dtype[Any],
     box: Box,
@@ -118,7 +118,7 @@ def _sample(
 
 
 def sample_whole(
-    distribution: _Distribution, stream: Stream, shape: Shape, dtype: Any, *bounds: Array
+    distribution: _Distribution, stream: PhiloxStream, shape: Shape, dtype: Any, *bounds: Array
 ) -> Array:
     return _sample(distribution, stream, shape, np.dtype(dtype), boxes.whole(shape), bounds)
 
@@ -142,7 +142,7 @@ def _draw(
     resources: ResourceManager,
     *bounds: Array,
 ) -> Array:
-    stream = streams.reserve(resources, f"{name} {dtype}", seeds, counters_for(shape))
+    stream = seeding.reserve(resources, f"{name} {dtype}", seeds, counters_for(shape))
     return sample_whole(_STATEFUL[name], stream, shape, dtype, *bounds)
 
 
@@ -181,7 +181,7 @@ def random_uniform_int(
 @kernel("StatelessRandomUniformFullInt", host_only=True)
 def stateless_full_int(xp: Namespace, shape: Array, seed: Array, *, dtype: Any) -> Array:
     return sample_whole(
-        philox.uniform_full_int, streams.from_seed(seed), sample_shape(shape), dtype
+        philox.uniform_full_int, seeding.from_seed(seed), sample_shape(shape), dtype
     )
 
 
@@ -193,7 +193,7 @@ def _require_dtype(dtype: DType, allowed: str) -> None:
 @kernel("NonDeterministicInts", host_only=True)
 def nondeterministic_ints(xp: Namespace, shape: Array, *, dtype: DType) -> Array:
     _require_dtype(dtype, _INTEGERS)
-    return sample_whole(philox.uniform_full_int, streams.unseeded(), sample_shape(shape), dtype)
+    return sample_whole(philox.uniform_full_int, seeding.unseeded(), sample_shape(shape), dtype)
 
 
 def _keyed(distribution: _Distribution) -> Kernel:
@@ -206,7 +206,7 @@ def _keyed(distribution: _Distribution) -> Kernel:
         *bounds: Array,
         dtype: Any,
     ) -> Array:
-        stream = streams.from_key(key, counter, alg)
+        stream = seeding.from_key(key, counter, alg)
         return sample_whole(distribution, stream, sample_shape(shape), dtype, *bounds)
 
     return sample
@@ -224,7 +224,7 @@ def _on_a_variable(distribution: _Distribution, dtypes: str) -> Kernel:
     ) -> Array:
         _require_dtype(dtype, dtypes)
         sizes = sample_shape(shape)
-        stream = streams.advance(resource_manager, state, alg, counters_for(sizes))
+        stream = seeding.advance(resource_manager, state, alg, counters_for(sizes))
         return sample_whole(distribution, stream, sizes, dtype, *bounds)
 
     return sample

@@ -53,7 +53,7 @@ def restore(
                     f"tensor {name!r} in {reader.path} is {name_of(info.dtype)} {info.shape}, "
                     f"but the graph wants {name_of(dtype)} {shape}"
                 )
-            requests.append((name, tuple(boxes.slices(box))))
+            requests.append((name, tuple(boxes.to_slices(box))))
         return [reader.read(name, index or None) for name, index in requests]
 
 

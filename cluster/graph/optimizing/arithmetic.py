@@ -25,6 +25,8 @@ _EITHER, _RIGHT = (1, 0), (1,)
 
 
 class Neutral(NamedTuple):
+    """An op's identity element, with the inputs and dtypes for which it is one."""
+
     value: float
     places: tuple[int, ...]
     dtypes: frozenset[str]

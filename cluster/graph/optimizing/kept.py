@@ -20,6 +20,8 @@ _VARIABLE_COLLECTIONS = ("variables", "local_variables")
 
 @dataclass(slots=True)
 class Kept:
+    """The nodes and functions that must keep their names and values."""
+
     nodes: set[str] = field(default_factory=set)  # of the main graph; they may be fetched or fed
     feedable: set[str] = field(default_factory=set)  # these too may be fed, if they are needed
     functions: set[str] = field(default_factory=set)

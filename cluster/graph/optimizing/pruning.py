@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator
 
 from cluster.core.protos.graph_pb2 import AttrValue
 from cluster.graph.ir import Body, Module, Node
-from cluster.graph.optimizing.scope import Scope, colocations
+from cluster.graph.optimizing.scope import RewriteScope, colocations
 from cluster.graph.order import ancestors
 
 _TWINS = ("forward_function_name", "backward_function_name")
 
 
-def prune_nodes(scope: Scope) -> int:
+def prune_nodes(scope: RewriteScope) -> int:
     """Gives how many nodes went."""
     body, nodes = scope.body, scope.body.nodes
 

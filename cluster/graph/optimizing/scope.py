@@ -28,7 +28,9 @@ class Budget:
 
 
 @dataclass(frozen=True, slots=True)
-class Scope:
+class RewriteScope:
+    """The body that a pass rewrites, with the nodes that it must leave alone."""
+
     module: Module
     body: Body
     roots: set[str]  # they stay, with all that they need
@@ -49,11 +51,11 @@ class Scope:
         )
 
 
-def scopes(module: Module, kept: Kept) -> Iterator[Scope]:
+def scopes(module: Module, kept: Kept) -> Iterator[RewriteScope]:
     stateful, budget = _stateful_functions(module), Budget()
     # A TPU cluster stays as it is, and so does all that it reads: XLA optimizes it as a whole.
     roots = kept.nodes | sealed_nodes(module.main, kept.nodes)
-    yield Scope(module, module.main, roots, roots | kept.feedable, stateful, budget)
+    yield RewriteScope(module, module.main, roots, roots | kept.feedable, stateful, budget)
     for name, body in module.functions.items():
         if _is_template(body):
             continue
@@ -68,7 +70,7 @@ def scopes(module: Module, kept: Kept) -> Iterator[Scope]:
         }
         named |= sealed_nodes(body, named | effects)
         roots = {*body.arguments, *named, *effects}
-        yield Scope(module, body, roots, named, stateful, budget)
+        yield RewriteScope(module, body, roots, named, stateful, budget)
 
 
 def notes(node: Node) -> dict[str, bytes]:

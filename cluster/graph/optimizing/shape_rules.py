@@ -45,6 +45,8 @@ class _UnknownError(Exception):
 
 
 class Known(NamedTuple):
+    """A tensor's shape and value, as far as they are known before a run."""
+
     shape: Shape | None
     value: Array | None
 
@@ -61,7 +63,7 @@ class Known(NamedTuple):
         return [int(item) for item in self.value.flat]
 
 
-Rule: TypeAlias = Callable[..., Sequence[int] | None]
+ShapeRule: TypeAlias = Callable[..., Sequence[int] | None]
 
 
 def infer_shape(node: Node, inputs: Iterable[Known]) -> Shape | None:
@@ -235,11 +237,11 @@ def _pool(node: Node, x: Known) -> Shape:
     return _windowed(node, x, node.get("ksize")[1:3], x.dims[3])
 
 
-def _rows(names: Iterable[str], rule: Rule) -> dict[str, Rule]:
+def _rows(names: Iterable[str], rule: ShapeRule) -> dict[str, ShapeRule]:
     return dict.fromkeys(names, rule)
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, ShapeRule] = {
     **_rows(SAME_VALUE | UNARY | _LIKE_FIRST | {"AddN"}, lambda node, x, *_: x.shape),
     **_rows(_BROADCASTING, lambda node, *inputs: _broadcast(*(each.dims for each in inputs))),
     **_rows(ops("Equal NotEqual"), _compare),

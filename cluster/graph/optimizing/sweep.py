@@ -12,7 +12,7 @@ from cluster.core.dtypes import Array, Shape
 from cluster.core.errors import Error
 from cluster.eager.signature import is_op
 from cluster.graph.ir import ARG, Node, Port
-from cluster.graph.optimizing.scope import FLOW, PLACEHOLDERS, Scope, gives_refs
+from cluster.graph.optimizing.scope import FLOW, PLACEHOLDERS, RewriteScope, gives_refs
 from cluster.graph.optimizing.shape_rules import SAME_VALUE, Known, infer_shape
 from cluster.graph.order import in_order
 from cluster.graph.values import decode_shape
@@ -29,7 +29,9 @@ _VIEWS = frozenset(
 
 
 class Sweep:
-    def __init__(self, scope: Scope, passes: Sequence[Pass]) -> None:
+    """A pass's walk over a body in dependency order, with what it has inferred so far."""
+
+    def __init__(self, scope: RewriteScope, passes: Sequence[Pass]) -> None:
         self.scope, self.nodes, self._passes = scope, scope.body.nodes, passes
         self.uses = Counter(name for node in self.nodes.values() for name in node.sources())
         self.awaited = {name for node in self.nodes.values() for name in node.controls}
@@ -138,7 +140,7 @@ class Sweep:
         return infer_shape(node, map(self.known, node.inputs))
 
 
-def sweep(scope: Scope, passes: Sequence[Pass]) -> None:
+def sweep(scope: RewriteScope, passes: Sequence[Pass]) -> None:
     walk = Sweep(scope, passes)
     for node in in_order(scope.body):
         walk.visit(node)

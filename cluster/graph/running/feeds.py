@@ -16,6 +16,8 @@ _MAX_NODES_TO_SUGGEST_FROM = 20_000
 
 
 class Feed(NamedTuple):
+    """A tensor that a run feeds, with the dtype and shape that the graph expects."""
+
     port: Port
     dtype: DType
     shape: Shape | None

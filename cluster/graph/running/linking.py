@@ -37,12 +37,12 @@ _TPU_OPS = (
 )
 
 
-class State:
+class SessionState:
     """What a session keeps between runs."""
 
     def __init__(self, module: Module, system: TpuSystem) -> None:
         self.resources = ResourceManager()
-        self.streams: dict[str, ResourceManager] = {}  # each random node counts its own draws
+        self.generators: dict[str, ResourceManager] = {}  # each random node counts its own draws
         self.tpu = SessionTpu(module, system, self.resources)
 
 
@@ -53,7 +53,7 @@ def custom_device(context: Context, name: Any) -> str | None:
 
 
 class Linker:
-    """Good for as long as the context keeps its handlers and devices.
+    """Turns plans into programs, for as long as the context keeps its handlers and devices.
 
     With no custom device on the context, steps call kernels directly, on arrays. With
     `records`, they also go on the tape that follows their inputs. With a `replica`, they are its.
@@ -63,7 +63,7 @@ class Linker:
         self,
         planner: Planner,
         context: Context,
-        state: State,
+        state: SessionState,
         records: bool,
         replica: ThreadReplica | None = None,
     ) -> None:
@@ -145,7 +145,7 @@ class Linker:
                 )
                 seed = call.attrs["seed2"] ^ (index << 32) if is_seeded else 0
                 call = Call(call.name, {**call.attrs, "seed2": seed})
-            run = self._runner(call, self._state.streams.setdefault(name, ResourceManager()))
+            run = self._runner(call, self._state.generators.setdefault(name, ResourceManager()))
         else:
             run = self._runner(call, resources)
         return partial(_on_cpu, context, call, run) if self._has_devices else run

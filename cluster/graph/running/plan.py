@@ -19,7 +19,7 @@ from cluster.graph.running.computations import kernel_attrs
 from cluster.graph.running.functions import CALLERS, Callee
 from cluster.graph.running.pruning import PLACEHOLDERS, prune
 from cluster.graph.running.refs import VARIABLES, is_ref_op
-from cluster.graph.running.schedule import ENTERS, EXITS, MERGES, SWITCHES, Frame, Schedule
+from cluster.graph.running.schedule import ENTERS, EXITS, MERGES, SWITCHES, Schedule, ScheduledFrame
 
 MAX_INSTANCES = 1_000_000  # of functions; only attributes that grow with each call reach it
 _DONE = -1  # the output that a control edge waits for: dead if its node is
@@ -38,7 +38,10 @@ KINDS = {
 
 @dataclass(slots=True, eq=False)
 class Step:
-    """A V1 loop lies between a "begin" and a "repeat", which frees only when the loop ends."""
+    """One instruction of a plan.
+
+    A V1 loop lies between a "begin" and a "repeat", which frees only when the loop ends.
+    """
 
     kind: str
     node: Node
@@ -57,6 +60,8 @@ class Step:
 
 @dataclass(slots=True, eq=False)
 class Plan:
+    """A body's steps in order, which read and write numbered slots."""
+
     module: Module
     body: Body
     has_v1_flow: bool
@@ -233,7 +238,7 @@ class _Builder:
             source.op in VARIABLES or source.name in self._snapshots
         )
 
-    def _add_repeat(self, loop: Frame, start: int) -> None:
+    def _add_repeat(self, loop: ScheduledFrame, start: int) -> None:
         inputs, outputs, lasting = [], [], []
         for node in loop.borders:
             slots = [self._slot(node.name, port) for port in self._ports[node.name]]

@@ -13,7 +13,7 @@ import numpy as np
 from cluster.core.dtypes import RESOURCE, DType
 from cluster.core.errors import InvalidArgumentError, UnimplementedError
 from cluster.eager.context import Context
-from cluster.eager.recorder import Recorder
+from cluster.eager.recorder import OpRecorder
 from cluster.eager.tensor import Tensor
 from cluster.graph.running.control import Calling
 from cluster.graph.running.plan import Step
@@ -92,7 +92,7 @@ def _where_followed(tensors: Sequence[Tensor], values: Sequence[Any]) -> list[An
     return [t if is_followed(t) else value for t, value in zip(tensors, values, strict=True)]
 
 
-def _recorder(context: Context) -> Recorder:
+def _recorder(context: Context) -> OpRecorder:
     assert context.recorder is not None
     return context.recorder
 

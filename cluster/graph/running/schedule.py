@@ -16,12 +16,12 @@ SWITCHES = ("Switch", "RefSwitch")
 
 
 @dataclass(slots=True, eq=False)
-class Frame:
+class ScheduledFrame:
     """A V1 loop, or the body itself. An Enter runs outside its loop, and an Exit inside."""
 
     name: str = ""
-    parent: "Frame | None" = None
-    members: "list[Node | Frame]" = field(default_factory=list)
+    parent: "ScheduledFrame | None" = None
+    members: "list[Node | ScheduledFrame]" = field(default_factory=list)
     borders: list[Node] = field(default_factory=list)  # its Enters, Exits and NextIterations
 
     def __str__(self) -> str:
@@ -29,7 +29,7 @@ class Frame:
 
 
 class Schedule:
-    """A node that `writes` waits until nothing else can run.
+    """A topological order of a body's nodes, in which writes come as late as they can.
 
     So a read sees the old value unless the graph puts it after the write, as a loss does
     that is fetched with its train op.
@@ -37,20 +37,20 @@ class Schedule:
 
     def __init__(self, body: Body, writes: Callable[[Node], bool]) -> None:
         self._body, self._nodes = body, in_order(body)
-        self.root = Frame()
+        self.root = ScheduledFrame()
         self._frames = [self.root]
-        self._home: dict[str, Frame] = {}
-        self.frame_of_outputs: dict[str, Frame] = {}
+        self._home: dict[str, ScheduledFrame] = {}
+        self.frame_of_outputs: dict[str, ScheduledFrame] = {}
         self._assign_frames()
         self._sort(writes)
 
-    def walk(self) -> Iterator[tuple[Node | Frame, bool]]:
+    def walk(self) -> Iterator[tuple[Node | ScheduledFrame, bool]]:
         """Every node; and each loop before its members, and again with True after them."""
         path = [(self.root, iter(self.root.members))]
         while path:
             for member in path[-1][1]:
                 yield member, False
-                if isinstance(member, Frame):
+                if isinstance(member, ScheduledFrame):
                     path.append((member, iter(member.members)))
                     break
             else:
@@ -80,7 +80,7 @@ class Schedule:
         return self._body.nodes.keys() - mortal
 
     def _assign_frames(self) -> None:
-        loops: dict[tuple[Frame, str], Frame] = {}
+        loops: dict[tuple[ScheduledFrame, str], ScheduledFrame] = {}
         outputs = self.frame_of_outputs
         for node in self._nodes:
             home = next((outputs[name] for name in node.sources() if name in outputs), self.root)
@@ -89,7 +89,7 @@ class Schedule:
             if node.op in ENTERS:
                 key = home, node.get("frame_name")
                 if key not in loops:
-                    loops[key] = Frame(key[1], home)
+                    loops[key] = ScheduledFrame(key[1], home)
                     home.members.append(loops[key])
                     self._frames.append(loops[key])
                 outputs[node.name] = loops[key]
@@ -113,8 +113,8 @@ class Schedule:
                     )
 
     def _sort(self, writes: Callable[[Node], bool]) -> None:
-        after: dict[Node | Frame, list[Node | Frame]] = defaultdict(list)
-        needs: dict[Node | Frame, int] = defaultdict(int)
+        after: dict[Node | ScheduledFrame, list[Node | ScheduledFrame]] = defaultdict(list)
+        needs: dict[Node | ScheduledFrame, int] = defaultdict(int)
         for node in self._nodes:
             for name in node.sources():
                 source = self._body.nodes[name]
@@ -122,7 +122,7 @@ class Schedule:
                     later = self._home[node.name] if source.op in ENTERS else node
                     after[self._home[name] if source.op in EXITS else source].append(later)
                     needs[later] += 1
-        writing: set[Node | Frame] = {node for node in self._nodes if writes(node)}
+        writing: set[Node | ScheduledFrame] = {node for node in self._nodes if writes(node)}
         for frame in reversed(self._frames):  # inner loops first
             members, frame.members = frame.members, []
             if not writing.isdisjoint(members):

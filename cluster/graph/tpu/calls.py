@@ -28,15 +28,17 @@ from cluster.graph.tpu.replicas import SIGNATURE, Gathering, ThreadReplica
 log = logging.getLogger("podslice")
 
 
-class Outcome(NamedTuple):
-    """Of one replica."""
+class ReplicaResult(NamedTuple):
+    """One replica's results, and its updates of variables."""
 
     results: list[Any]
     updates: dict[int, Any]  # the new values of variables, by their place among its arguments
 
 
 class Compiled(Protocol):
-    def __call__(self, arguments: Sequence[Sequence[Any]]) -> dict[int, Outcome]:
+    """A cluster compiled by XLA: from each replica's arguments to this host's results."""
+
+    def __call__(self, arguments: Sequence[Sequence[Any]]) -> dict[int, ReplicaResult]:
         """Of this host's replicas, from every replica's arguments, with variables for handles."""
 
 
@@ -70,7 +72,10 @@ class SessionTpu:
 
 
 class ReplicatedCall:
-    """`link` gives the function for one replica on NumPy, and `compile_` all of them under XLA."""
+    """One `_TPUReplicate` node in a session.
+
+    `link` gives the function for one replica on NumPy, and `compile_` all of them under XLA.
+    """
 
     def __init__(
         self,
@@ -141,7 +146,7 @@ class ReplicatedCall:
                     inputs[at] = value
         return inputs
 
-    def _run(self, arguments: list[list[Any]]) -> dict[int, Outcome]:
+    def _run(self, arguments: list[list[Any]]) -> dict[int, ReplicaResult]:
         if self._compiled is not None:
             try:
                 return self._compiled(arguments)
@@ -155,7 +160,9 @@ class ReplicatedCall:
         runs = {r: partial(self._run_one, run, arguments[r]) for r, run in self._programs.items()}
         return gathering.run(runs)
 
-    def _run_one(self, run: Callable[[list[Any]], list[Any]], arguments: list[Any]) -> Outcome:
+    def _run_one(
+        self, run: Callable[[list[Any]], list[Any]], arguments: list[Any]
+    ) -> ReplicaResult:
         """On copies of the variables, which share their arrays until those are assigned."""
         resources, copies, given = self._tpu.resources, dict[int, Handle](), list(arguments)
         variables = {at: each for at, each in enumerate(given) if isinstance(each, Variable)}
@@ -166,18 +173,20 @@ class ReplicatedCall:
             given[at] = copies[id(variable)]
         results = run(given)
         now = {at: resources.lookup("", copies[id(v)].name).value for at, v in variables.items()}
-        return Outcome(
+        return ReplicaResult(
             results, {at: new for at, new in now.items() if new is not variables[at].value}
         )
 
-    def _everyones(self, own: Mapping[int, Outcome], arguments: list[list[Any]]) -> list[Outcome]:
+    def _everyones(
+        self, own: Mapping[int, ReplicaResult], arguments: list[list[Any]]
+    ) -> list[ReplicaResult]:
         """A variable that several replicas have takes the first one's value."""
         owners: dict[int, int] = {}
         for replica, given in enumerate(arguments):
             for value in given:
                 owners.setdefault(id(value), replica)
         told = {
-            r: Outcome(
+            r: ReplicaResult(
                 results, {at: v for at, v in new.items() if owners[id(arguments[r][at])] == r}
             )
             for r, (results, new) in own.items()
@@ -186,7 +195,9 @@ class ReplicatedCall:
             r: each for host in self._system.share(SIGNATURE, told) for r, each in host.items()
         }
         return [
-            Outcome(list(map(_frozen, results)), {at: _frozen(v) for at, v in updates.items()})
+            ReplicaResult(
+                list(map(_frozen, results)), {at: _frozen(v) for at, v in updates.items()}
+            )
             for results, updates in map(heard.__getitem__, range(self._count))
         ]
 

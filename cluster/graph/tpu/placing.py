@@ -22,15 +22,15 @@ class Address(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Placement:
-    """By replica."""
+class ReplicaPlacement:
+    """The device, host and address in the graph of each replica."""
 
     devices: list[int]  # counted host by host
     hosts: list[int]
     addresses: list[Address]
 
 
-def place(module: Module, call: Node, topology: Topology | None) -> Placement:
+def place(module: Module, call: Node, topology: Topology | None) -> ReplicaPlacement:
     """On `topology`, as assigned or else in order. With none, all are on one virtual host."""
     replicas, cores = call.get("num_replicas"), call.get("num_cores_per_replica")
     in_order = [replica * cores for replica in range(replicas)]
@@ -40,7 +40,7 @@ def place(module: Module, call: Node, topology: Topology | None) -> Placement:
     each = own.devices_per_task if own else _devices_per_task(module) or replicas * cores
     addresses = [Address(*divmod(device, each)) for device in named]
     if topology is None:
-        return Placement(in_order, [0] * replicas, addresses)
+        return ReplicaPlacement(in_order, [0] * replicas, addresses)
     if replicas * cores > (count := topology.num_tasks * topology.devices_per_task):
         size = f" of {cores} cores" if cores > 1 else ""
         raise InvalidArgumentError(
@@ -48,7 +48,7 @@ def place(module: Module, call: Node, topology: Topology | None) -> Placement:
             f"{wording.count(count, 'device')}: run it on a larger `slice`, or outside a job"
         )
     devices = _assigned(call, topology) or in_order
-    return Placement(devices, [d // topology.devices_per_task for d in devices], addresses)
+    return ReplicaPlacement(devices, [d // topology.devices_per_task for d in devices], addresses)
 
 
 def address_of(node: Node) -> Address:

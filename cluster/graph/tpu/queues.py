@@ -25,7 +25,10 @@ _POLL_SECONDS = 0.1  # so that a wait can be interrupted
 
 
 class FeedQueues:
-    """`is_local` says, of each device with a replica, whether this host runs that."""
+    """The infeed and outfeed queues of a session's devices.
+
+    `is_local` says, of each device with a replica, whether this host runs that.
+    """
 
     def __init__(self, is_local: dict[Address, bool], timeout: float) -> None:
         self.is_local, self._timeout = is_local, timeout
@@ -76,7 +79,7 @@ class FeedQueues:
 
 @dataclass(frozen=True, slots=True)
 class HostEnd:
-    """`Queues`, for a node outside the clusters."""
+    """The host's side of the queues, for an enqueue or dequeue outside the clusters."""
 
     queues: FeedQueues
     default: Address

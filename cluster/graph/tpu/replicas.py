@@ -15,7 +15,7 @@ from cluster.core.dtypes import Array, Shape, name_of
 from cluster.core.errors import InvalidArgumentError
 from cluster.eager.cross_replica import Collective, Sum, widened
 from cluster.eager.tpu import Replica, TpuSystem
-from cluster.graph.tpu.placing import Address, Placement
+from cluster.graph.tpu.placing import Address, ReplicaPlacement
 from cluster.graph.tpu.queues import INFEED, OUTFEED, FeedQueues, Item
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ class _Stop(NamedTuple):
 
 
 class ThreadReplica(Replica):
-    """It lasts as long as its session, and takes part in one `Gathering` at a time."""
+    """The thread that runs one replica, for as long as its session lasts."""
 
     gathering: "Gathering"
 
@@ -58,7 +58,7 @@ class ThreadReplica(Replica):
 class Gathering:
     """One run of a cluster, on one host."""
 
-    def __init__(self, system: TpuSystem, placement: Placement, queues: FeedQueues) -> None:
+    def __init__(self, system: TpuSystem, placement: ReplicaPlacement, queues: FeedQueues) -> None:
         self._system, self._hosts, self._queues = system, placement.hosts, queues
         self._changed = threading.Condition()
         self._stops: dict[int, _Stop] = {}

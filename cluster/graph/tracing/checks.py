@@ -16,15 +16,15 @@ from jax.interpreters import batching, mlir
 
 from cluster.core.errors import InvalidArgumentError
 from cluster.core.jax_internals import error_checks
-from cluster.graph.tracing.values import Key, State, is_traced
+from cluster.graph.tracing.values import ResourceContents, ResourceKey, is_traced
 
-FAILURE = Key("the first failed check", np.zeros((), np.int32))
+FAILURE = ResourceKey("the first failed check", np.zeros((), np.int32))
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, slots=True)
-class Outcome:
-    """`failure` counts from 1 in `messages`, and is 0 if every check passed."""
+class CheckResult:
+    """The first check that failed: `failure` counts from 1 in `messages`, or is 0."""
 
     failure: Any
     messages: tuple[str, ...] = field(metadata={"static": True})
@@ -35,9 +35,9 @@ class Checks:
 
     def __init__(self, enforced: bool) -> None:
         self._numbers: dict[str, int] = {}
-        self.initial_state: State = {FAILURE: FAILURE.blank} if enforced else {}
+        self.initial_state: ResourceContents = {FAILURE: FAILURE.blank} if enforced else {}
 
-    def add(self, state: State, condition: Any, message: str) -> None:
+    def add(self, state: ResourceContents, condition: Any, message: str) -> None:
         condition = jax.numpy.asarray(condition)
         checkify.debug_check(condition, message.replace("{", "{{").replace("}", "}}"))
         if FAILURE in state:
@@ -45,14 +45,14 @@ class Checks:
             earlier = state[FAILURE]
             state[FAILURE] = jax.numpy.where(condition | (earlier != 0), earlier, number)
 
-    def outcome(self, state: State) -> Outcome | None:
+    def outcome(self, state: ResourceContents) -> CheckResult | None:
         """None if nothing can fail, so that such a graph compiles with no callback."""
         if not is_traced(state.get(FAILURE)):
             return None
-        return Outcome(state[FAILURE], tuple(self._numbers))
+        return CheckResult(state[FAILURE], tuple(self._numbers))
 
 
-def enforce(outcome: Outcome) -> None:
+def enforce(outcome: CheckResult) -> None:
     """Raises now if the outcome is known, and otherwise when the compiled program runs."""
     failure = _unhandled.bind(outcome.failure)
     if isinstance(failure, jax.core.Tracer):

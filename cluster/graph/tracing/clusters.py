@@ -20,7 +20,7 @@ from cluster.eager.kernels.variables import Variable
 from cluster.eager.resources import Handle, ResourceManager
 from cluster.graph.running.plan import Plan, Planner, Step
 from cluster.graph.running.refs import read
-from cluster.graph.tpu.calls import Outcome
+from cluster.graph.tpu.calls import ReplicaResult
 from cluster.graph.tracing.loading import Loaded, is_numeric, mark_fillers, refusal
 from cluster.graph.tracing.replicas import AXIS, Cluster, Replicated, replicate
 from cluster.graph.tracing.tracer import MAX_UNROLLED_ITERATIONS, Tracer
@@ -28,7 +28,7 @@ from cluster.graph.tracing.values import required
 
 
 class GraphTracer(Tracer):
-    """It also traces replicated calls. With too few devices, the replicas share one."""
+    """A tracer that also takes replicated calls. With too few devices, they share one."""
 
     def _call(self, plan: Plan, step: Step, inputs: list[Any]) -> list[Any]:
         if step.kind != "replicate":
@@ -60,7 +60,7 @@ class GraphTracer(Tracer):
 
 
 class CompiledCluster:
-    """Variables stay in the session, so each call moves them to the devices and back."""
+    """A TPU cluster as a jitted program. Each call moves its variables to the devices and back."""
 
     def __init__(
         self, planner: Planner, plan: Plan, own_inputs: int, devices: Sequence[Any]
@@ -76,7 +76,7 @@ class CompiledCluster:
         self._seed, self._calls = 0 if is_seeded else None, 0
         self._iterations = 0
 
-    def __call__(self, arguments: Sequence[Sequence[Any]]) -> dict[int, Outcome]:
+    def __call__(self, arguments: Sequence[Sequence[Any]]) -> dict[int, ReplicaResult]:
         ids = [id(each) if isinstance(each, Variable) else None for each in arguments[0]]
         variables = tuple((at, ids.index(each)) for at, each in enumerate(ids) if each)
         values = [[_numbers(each) for each in given] for given in arguments]
@@ -119,7 +119,7 @@ class CompiledCluster:
 
         return jax.tree.map(place, arrays)
 
-    def _outcomes(self, done: Replicated) -> dict[int, Outcome]:
+    def _outcomes(self, done: Replicated) -> dict[int, ReplicaResult]:
         def of(device: Any, array: Any) -> Any:
             [shard] = (each for each in array.addressable_shards if each.device == device)
             return np.asarray(shard.data).reshape(array.shape[1:])
@@ -131,7 +131,7 @@ class CompiledCluster:
                 raise InvalidArgumentError(
                     f"{self._messages[own.failure - 1]}, in replica {replica}"
                 )
-            outcomes[replica] = Outcome(own.results, own.updates)
+            outcomes[replica] = ReplicaResult(own.results, own.updates)
         return outcomes
 
 

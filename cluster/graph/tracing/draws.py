@@ -18,11 +18,17 @@ from cluster.graph.running.plan import Step
 from cluster.graph.running.refs import read
 from cluster.graph.tracing.checks import FAILURE
 from cluster.graph.tracing.samplers import SAMPLERS
-from cluster.graph.tracing.special import Site
-from cluster.graph.tracing.values import Key, Refused, State, is_traced, require_holdable
+from cluster.graph.tracing.special import TracedNode
+from cluster.graph.tracing.values import (
+    Refused,
+    ResourceContents,
+    ResourceKey,
+    is_traced,
+    require_holdable,
+)
 
 # With a node as its source, how often that node has drawn. Loops and branches carry the counts.
-DRAWS = Key("the count of draws", np.zeros((), np.uint32))
+DRAWS = ResourceKey("the count of draws", np.zeros((), np.uint32))
 _NEEDS_KEY = "it draws random numbers, but the call has no key. Pass key=jax.random.key(0)"
 _STEPS = ("Floor", "Greater", "GreaterEqual", "Less", "LessEqual")
 _MONOTONIC = ("Add", "AddV2", "Identity", "Mul", "Sub", *_STEPS)
@@ -32,7 +38,7 @@ _MONOTONIC = ("Add", "AddV2", "Identity", "Mul", "Sub", *_STEPS)
 class Undrawn:
     """A tensor of `shape` that depends on a uniform sample, and its values at the two extremes."""
 
-    origin: Site
+    origin: TracedNode
     shape: Shape
     ends: tuple[Any, Any]
 
@@ -42,25 +48,25 @@ class Draws:
 
     def __init__(self, key: Any) -> None:
         self.key = key
-        self.initial_state: State = {} if key is None else {DRAWS: DRAWS.blank}
+        self.initial_state: ResourceContents = {} if key is None else {DRAWS: DRAWS.blank}
         self._streams: dict[object, int] = {}
 
-    def draw(self, site: Site, inputs: list[Any]) -> Any:
-        call, [dtype] = site.call, site.call.output_dtypes
+    def draw(self, traced: TracedNode, inputs: list[Any]) -> Any:
+        call, [dtype] = traced.call, traced.call.output_dtypes
         require_holdable(dtype)
         if self.key is not None:
-            return SAMPLERS[call.name](site, self._next_key(site), dtype, *inputs)
-        stand_in = SAMPLERS[call.name](site, jax.random.key(0), dtype, *inputs)
+            return SAMPLERS[call.name](traced, self._next_key(traced), dtype, *inputs)
+        stand_in = SAMPLERS[call.name](traced, jax.random.key(0), dtype, *inputs)
         if call.name != "RandomUniform":
-            return _unless_needed(site, False, jnp.zeros_like(stand_in))
+            return _unless_needed(traced, False, jnp.zeros_like(stand_in))
         ends = np.zeros((), stand_in.dtype), np.array(1 - float(finfo(dtype).eps), stand_in.dtype)
-        return Undrawn(site, stand_in.shape, ends)
+        return Undrawn(traced, stand_in.shape, ends)
 
-    def _next_key(self, site: Site) -> Any:
+    def _next_key(self, traced: TracedNode) -> Any:
         """As in TensorFlow, nodes with the same seeds draw alike, and each counts its own draws."""
-        seeds = site.call.attrs["seed"], site.call.attrs["seed2"]
-        stream = self._streams.setdefault(seeds if any(seeds) else site.where, len(self._streams))
-        counter, state = replace(DRAWS, sources=(site.where,)), site.tracer.state
+        seeds = traced.call.attrs["seed"], traced.call.attrs["seed2"]
+        stream = self._streams.setdefault(seeds if any(seeds) else traced.where, len(self._streams))
+        counter, state = replace(DRAWS, sources=(traced.where,)), traced.tracer.state
         count = state.get(counter, counter.blank)
         state[counter] = (
             count + np.uint32(1) if is_traced(count) else np.array(count + np.uint32(1))
@@ -97,12 +103,12 @@ def settled(value: Any) -> Any:
     return _unless_needed(value.origin, is_fixed, jnp.broadcast_to(low, value.shape))
 
 
-def _unless_needed(site: Site, is_right: Any, value: Any) -> Any:
+def _unless_needed(traced: TracedNode, is_right: Any, value: Any) -> Any:
     """Where the data decides whether a key is needed, that is a run-time check."""
     if not is_traced(is_right) and is_right:
         return value
-    is_checked = FAILURE in site.tracer.state
-    if not is_checked or (site.tracer.is_certain and not is_traced(is_right)):
-        return Refused(site.refuse(_NEEDS_KEY))
-    site.check(is_right, _NEEDS_KEY)
+    is_checked = FAILURE in traced.tracer.state
+    if not is_checked or (traced.tracer.is_certain and not is_traced(is_right)):
+        return Refused(traced.refuse(_NEEDS_KEY))
+    traced.check(is_right, _NEEDS_KEY)
     return value

@@ -10,7 +10,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from cluster.core.errors import InvalidArgumentError
 from cluster.graph.running.plan import Plan
-from cluster.graph.tracing.interface import Trace
+from cluster.graph.tracing.interface import TraceContext
 from cluster.graph.tracing.joins import Refuse, contents, lasting, reconciled
 from cluster.graph.tracing.loops import run_while
 from cluster.graph.tracing.values import (
@@ -22,15 +22,21 @@ from cluster.graph.tracing.values import (
 )
 
 
-def _call(tracer: Trace, plans: Sequence[Plan], inputs: list[Any], refuse: Refuse) -> list[Any]:
+def _call(
+    tracer: TraceContext, plans: Sequence[Plan], inputs: list[Any], refuse: Refuse
+) -> list[Any]:
     return tracer.run(plans[0], inputs)
 
 
-def _if(tracer: Trace, plans: Sequence[Plan], inputs: list[Any], refuse: Refuse) -> list[Any]:
+def _if(
+    tracer: TraceContext, plans: Sequence[Plan], inputs: list[Any], refuse: Refuse
+) -> list[Any]:
     return _choose(tracer, plans[::-1], is_true(inputs[0]), inputs, refuse)
 
 
-def _case(tracer: Trace, plans: Sequence[Plan], inputs: list[Any], refuse: Refuse) -> list[Any]:
+def _case(
+    tracer: TraceContext, plans: Sequence[Plan], inputs: list[Any], refuse: Refuse
+) -> list[Any]:
     index, last = required(inputs[0]), len(plans) - 1
     if index.ndim:
         raise InvalidArgumentError(str(refuse(f"its index has shape {index.shape}, not ()")))
@@ -39,7 +45,7 @@ def _case(tracer: Trace, plans: Sequence[Plan], inputs: list[Any], refuse: Refus
 
 
 def _choose(
-    tracer: Trace, plans: Sequence[Plan], index: Any, inputs: list[Any], refuse: Refuse
+    tracer: TraceContext, plans: Sequence[Plan], index: Any, inputs: list[Any], refuse: Refuse
 ) -> list[Any]:
     selector, *inputs = inputs
     if not is_traced(index):
@@ -76,7 +82,7 @@ def _choose(
 class _Branch:
     """Traced once and apart, since what a branch must give depends on the other branches."""
 
-    def __init__(self, tracer: Trace, plan: Plan, inputs: list[Any]) -> None:
+    def __init__(self, tracer: TraceContext, plan: Plan, inputs: list[Any]) -> None:
         def trace() -> list[Any]:
             with tracer.perhaps(tracer.state):
                 self.results, self.state = tracer.run(plan, inputs), tracer.state

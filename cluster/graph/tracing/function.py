@@ -16,7 +16,7 @@ from cluster.core.errors import InvalidArgumentError, UnimplementedError
 from cluster.eager.kernels.variables import Variable
 from cluster.eager.resources import ResourceManager
 from cluster.graph.running.feeds import Feed
-from cluster.graph.tracing.checks import Checks, Outcome, enforce
+from cluster.graph.tracing.checks import CheckResult, Checks, enforce
 from cluster.graph.tracing.clusters import GraphTracer
 from cluster.graph.tracing.loading import Loaded, refusal
 from cluster.graph.tracing.tracer import MAX_UNROLLED_ITERATIONS
@@ -143,7 +143,7 @@ def _trace(
     arrays: list[Any],
     variables: dict[str, Any],
     key: Any,
-) -> tuple[list[Any], Outcome | None]:
+) -> tuple[list[Any], CheckResult | None]:
     plan, checks = loaded.plan, Checks(enforced)
     tracer = GraphTracer(_with_variables(loaded, variables), iterations, checks, key)
     with jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):

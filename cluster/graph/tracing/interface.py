@@ -7,21 +7,21 @@ from cluster.eager.call import Call
 from cluster.eager.resources import ResourceManager
 from cluster.graph.running.functions import Callee
 from cluster.graph.running.plan import Plan
-from cluster.graph.tracing.values import State
+from cluster.graph.tracing.values import ResourceContents
 
 
-class Trace(Protocol):
+class TraceContext(Protocol):
     """One trace in progress. `Tracer` implements it, and documents its members."""
 
     functions: dict[Callee, Plan]
     variables: ResourceManager
     iterations: int
     is_certain: bool
-    state: State
+    state: ResourceContents
     packed: dict[int, tuple[Any, list[Any]]]
     selectors: list[Any]
 
-    def perhaps(self, state: State) -> AbstractContextManager[None]: ...
+    def perhaps(self, state: ResourceContents) -> AbstractContextManager[None]: ...
 
     def check(self, condition: Any, message: str) -> None: ...
 

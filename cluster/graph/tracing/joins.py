@@ -10,11 +10,11 @@ from cluster.graph.tracing.loading import Filler
 from cluster.graph.tracing.values import (
     Buffer,
     Either,
-    Key,
     Maybe,
     Pile,
     Refused,
-    State,
+    ResourceContents,
+    ResourceKey,
     agree,
     blank,
     is_array,
@@ -26,14 +26,14 @@ Refuse: TypeAlias = Callable[[str], UnimplementedError]
 GROWS = "it changes the length of a list or stack, or chooses between resources"
 
 
-def lasting(outer: State, *inner: State) -> list[Key]:
+def lasting(outer: ResourceContents, *inner: ResourceContents) -> list[ResourceKey]:
     """The resources that were there before, and any new gradients of those."""
     identities = {key.identity for key in outer}
     keys = (key for state in (outer, *inner) for key in state if key.identity in identities)
     return list(dict.fromkeys(keys))
 
 
-def contents(state: State, keys: list[Key]) -> list[Any]:
+def contents(state: ResourceContents, keys: list[ResourceKey]) -> list[Any]:
     return [state.get(key, key.blank) for key in keys]
 
 

@@ -49,6 +49,8 @@ class Filler(np.ndarray):
 
 @dataclass(frozen=True, slots=True)
 class Loaded:
+    """A graph that is ready to trace: its plan, its functions and its variables' values."""
+
     feeds: list[Feed]
     fetches: list[Port | None]  # None for a bare node, which only runs
     plan: Plan

@@ -12,13 +12,13 @@ import jax
 from cluster.graph.running.functions import Callee
 from cluster.graph.running.plan import Plan
 from cluster.graph.tracing.checks import FAILURE
-from cluster.graph.tracing.interface import Trace
+from cluster.graph.tracing.interface import TraceContext
 from cluster.graph.tracing.joins import GROWS, Refuse, contents, filled, lasting, mismatch
 from cluster.graph.tracing.trips import trip_count
 from cluster.graph.tracing.values import (
     Pile,
     Refused,
-    State,
+    ResourceContents,
     agree,
     is_array,
     is_traced,
@@ -31,7 +31,9 @@ class _RetraceError(Exception):
     """The body showed that the loop must start with other values."""
 
 
-def run_while(tracer: Trace, plans: Sequence[Plan], inputs: list[Any], refuse: Refuse) -> list[Any]:
+def run_while(
+    tracer: TraceContext, plans: Sequence[Plan], inputs: list[Any], refuse: Refuse
+) -> list[Any]:
     condition, body = plans
     while not is_traced(goes_on := is_true(tracer.run(condition, inputs)[0])):
         if not goes_on:
@@ -56,7 +58,7 @@ class _Loop:
 
     def __init__(
         self,
-        tracer: Trace,
+        tracer: TraceContext,
         plans: Sequence[Plan],
         refuse: Refuse,
         inputs: list[Any],
@@ -91,7 +93,7 @@ class _Loop:
         leaves = ((at, leaf) for at, value in enumerate(values) for leaf in jax.tree.leaves(value))
         return [jax.numpy.asarray(leaf) for at, leaf in leaves if self._varies(at, leaf)]
 
-    def _unpacked(self, carried: list[Any]) -> tuple[list[Any], State]:
+    def _unpacked(self, carried: list[Any]) -> tuple[list[Any], ResourceContents]:
         rest = iter(carried)
 
         def take(place: int, leaf: Any) -> Any:
@@ -116,7 +118,7 @@ class _Loop:
             )
         return is_true(result)
 
-    def _notice_checks(self, before: State, after: State) -> None:
+    def _notice_checks(self, before: ResourceContents, after: ResourceContents) -> None:
         if not self._stops_on_failure and after.get(FAILURE) is not before.get(FAILURE):
             self._stops_on_failure = True
             raise _RetraceError

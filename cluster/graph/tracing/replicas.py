@@ -19,16 +19,23 @@ from cluster.graph.tracing import special
 from cluster.graph.tracing.checks import Checks
 from cluster.graph.tracing.loading import Loaded, obstacle
 from cluster.graph.tracing.tracer import Tracer
-from cluster.graph.tracing.values import Key, UntraceableError, is_array, is_traced, known, required
+from cluster.graph.tracing.values import (
+    ResourceKey,
+    UntraceableError,
+    is_array,
+    is_traced,
+    known,
+    required,
+)
 
 AXIS = "replica"
 _COLLECTIVES = ("AllToAll", "CollectivePermute", "CrossReplicaSum")
 # Not the tracer's own count, which ends a loop, and would leave the other replicas waiting in it.
-_FAILED = Key("the replica's first failed check", np.zeros((), np.int32))
+_FAILED = ResourceKey("the replica's first failed check", np.zeros((), np.int32))
 
 
 class Replicated(NamedTuple):
-    """Each array has a leading dimension of replicas."""
+    """The outputs of all replicas, each stacked along a leading dimension."""
 
     results: list[Any]
     updates: dict[int, Any]  # the variables that changed, by their place among the arguments
@@ -36,6 +43,8 @@ class Replicated(NamedTuple):
 
 
 class Cluster(NamedTuple):
+    """A TPU cluster's function, with its number of replicas and their devices."""
+
     loaded: Loaded
     plan: Plan
     replicas: int
@@ -86,7 +95,7 @@ class _ReplicaTracer(Tracer):
 
     def replica(self, arguments: list[Any]) -> Replicated:
         places = self._cluster.variables
-        keys = {at: Key(("variable", at), None) for at in places.values()}
+        keys = {at: ResourceKey(("variable", at), None) for at in places.values()}
         before = {at: arguments[at] for at in keys}
         self.state |= {keys[at]: value for at, value in before.items()}
         given = [keys[places[at]] if at in places else each for at, each in enumerate(arguments)]
@@ -108,8 +117,8 @@ class _ReplicaTracer(Tracer):
             return None
         return obstacle(step)
 
-    def _op(self, site: special.Site, inputs: list[Any]) -> list[Any]:
-        call = site.call
+    def _op(self, current: special.TracedNode, inputs: list[Any]) -> list[Any]:
+        call = current.call
         if call.name == "XlaReplicaId":
             return [jax.lax.axis_index(AXIS).astype(np.int32)]
         if call.name in _COLLECTIVES:
@@ -117,25 +126,29 @@ class _ReplicaTracer(Tracer):
             count = self._cluster.replicas
             collective = collective_of(call.name, call.attrs, value.shape, table, count)
             return [self._meet(collective, value)]
-        keys = [each for each in inputs if type(each) is Key and type(each.identity) is tuple]
+        keys = [
+            each for each in inputs if type(each) is ResourceKey and type(each.identity) is tuple
+        ]
         if keys and call.name not in ("Identity", "IdentityN"):
-            return self._on_variables(site, inputs, keys)
-        return super()._op(site, inputs)
+            return self._on_variables(current, inputs, keys)
+        return super()._op(current, inputs)
 
-    def _on_variables(self, site: special.Site, inputs: list[Any], keys: list[Key]) -> list[Any]:
+    def _on_variables(
+        self, current: special.TracedNode, inputs: list[Any], keys: list[ResourceKey]
+    ) -> list[Any]:
         """The op's own kernel runs, on variables that hold the traced values."""
         if any(key not in self.state for key in keys):
             raise UntraceableError("its variable is not known here")
         handles, held = {key: Handle("", str(key.identity)) for key in keys}, ResourceManager()
         for key, handle in handles.items():
             held.create("", handle.name, Variable((v := required(self.state[key])).dtype, v))
-        inputs = [handles[each] if type(each) is Key else required(each) for each in inputs]
+        inputs = [handles[each] if type(each) is ResourceKey else required(each) for each in inputs]
         outer, self.variables = self.variables, held
         try:
-            if not is_write(site.call.name):
-                return super()._op(site, inputs)
+            if not is_write(current.call.name):
+                return super()._op(current, inputs)
             with jax.numpy_dtype_promotion("standard"):
-                site.call.run(jnp, inputs, held)
+                current.call.run(jnp, inputs, held)
         finally:
             self.variables = outer
         self.state |= {key: held.lookup("", each.name).value for key, each in handles.items()}

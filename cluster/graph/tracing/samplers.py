@@ -8,12 +8,12 @@ import jax.numpy as jnp
 
 from cluster.core.errors import InvalidArgumentError
 from cluster.eager.kernels._indexing import read_int, read_shape, require_scalar
-from cluster.graph.tracing.special import Site
+from cluster.graph.tracing.special import TracedNode
 from cluster.graph.tracing.values import known
 
 
 def _shaped(sample: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda site, key, dtype, shape: sample(key, _shape(shape), dtype)
+    return lambda traced, key, dtype, shape: sample(key, _shape(shape), dtype)
 
 
 def _shape(shape: Any) -> tuple[int, ...]:
@@ -31,26 +31,26 @@ def _truncated_normal(key: Any, shape: tuple[int, ...], dtype: Any) -> Any:
     return jax.random.truncated_normal(key, -2, 2, shape, dtype)
 
 
-def _uniform_int(site: Site, key: Any, dtype: Any, shape: Any, low: Any, high: Any) -> Any:
+def _uniform_int(traced: TracedNode, key: Any, dtype: Any, shape: Any, low: Any, high: Any) -> Any:
     require_scalar(low, "minval")
     require_scalar(high, "maxval")
     if 0 not in (sizes := _shape(shape)):
-        site.check(low < high, "minval must be less than maxval")
+        traced.check(low < high, "minval must be less than maxval")
     return jax.random.randint(key, sizes, low, high, dtype)
 
 
-def _multinomial(site: Site, key: Any, dtype: Any, logits: Any, num_samples: Any) -> Any:
+def _multinomial(traced: TracedNode, key: Any, dtype: Any, logits: Any, num_samples: Any) -> Any:
     count = read_int(known(num_samples, "num_samples"), "num_samples")
     if logits.ndim != 2 or not logits.shape[1] or count < 0:
         raise InvalidArgumentError(f"cannot draw {count} classes from logits of {logits.shape}")
     # As in TensorFlow, a class whose logit is not finite is never drawn.
     finite = jnp.isfinite(logits)
-    site.check(finite.any(axis=1).all(), "a row has no finite logit")
+    traced.check(finite.any(axis=1).all(), "a row has no finite logit")
     logits = jnp.where(finite, logits, -jnp.inf).astype(jnp.promote_types(logits.dtype, "float32"))
     return jax.random.categorical(key, logits[:, None], shape=(len(logits), count)).astype(dtype)
 
 
-def _shuffle(site: Site, key: Any, dtype: Any, value: Any) -> Any:
+def _shuffle(traced: TracedNode, key: Any, dtype: Any, value: Any) -> Any:
     value = jnp.asarray(value)
     return value[jax.random.permutation(key, len(value))] if value.ndim else value
 

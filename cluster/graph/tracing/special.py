@@ -13,14 +13,14 @@ from cluster.eager.call import Call
 from cluster.eager.kernels._indexing import read_ints, read_shape
 from cluster.eager.kernels.slicing import as_subscript, resolve_strided_slice
 from cluster.eager.kernels.xla import XLA_OPS
-from cluster.graph.tracing.interface import Trace
+from cluster.graph.tracing.interface import TraceContext
 from cluster.graph.tracing.values import is_traced, known, unchanged_by_jax
 
 
-class Site(NamedTuple):
+class TracedNode(NamedTuple):
     """One node, as it is being traced."""
 
-    tracer: Trace
+    tracer: TraceContext
     call: Call
     where: str
     refuse: Callable[[str], UnimplementedError]
@@ -40,58 +40,58 @@ class Site(NamedTuple):
         self.check(fits, problem)
 
 
-def plain(site: Site, *inputs: Any) -> list[Any]:
-    return site.tracer.kernel(site.call, list(inputs))
+def plain(traced: TracedNode, *inputs: Any) -> list[Any]:
+    return traced.tracer.kernel(traced.call, list(inputs))
 
 
-def is_always_traced(site: Site, inputs: list[Any]) -> bool:
+def is_always_traced(traced: TracedNode, inputs: list[Any]) -> bool:
     """Whether the op's rule applies even to known inputs."""
-    if site.call.name not in ("ReadVariableOp", "ResourceGather"):
-        return site.call.name in _THROUGH_JAX
+    if traced.call.name not in ("ReadVariableOp", "ResourceGather"):
+        return traced.call.name in _THROUGH_JAX
     try:
-        variable = site.tracer.variables.lookup(inputs[0].container, inputs[0].name)
+        variable = traced.tracer.variables.lookup(inputs[0].container, inputs[0].name)
     except NotFoundError:
         return False
     return is_traced(variable.value)
 
 
-def _pack(site: Site, *values: Any) -> list[Any]:
+def _pack(traced: TracedNode, *values: Any) -> list[Any]:
     """Remembers the scalars, so that the known bounds of `x[i, 1:3]` stay known."""
-    [packed] = plain(site, *values)
+    [packed] = plain(traced, *values)
     if packed.ndim == 1:
-        site.tracer.packed[id(packed)] = packed, list(values)
+        traced.tracer.packed[id(packed)] = packed, list(values)
     return [packed]
 
 
-def _scalars(site: Site, vector: Any) -> list[Any]:
+def _scalars(traced: TracedNode, vector: Any) -> list[Any]:
     if vector.ndim != 1:
         raise InvalidArgumentError(f"a slice's bounds are vectors, not of shape {vector.shape}")
-    return site.tracer.packed.get(id(vector), (None, None))[1] or list(vector)
+    return traced.tracer.packed.get(id(vector), (None, None))[1] or list(vector)
 
 
-def _slice(site: Site, value: Any, begin: Any, size: Any) -> list[Any]:
+def _slice(traced: TracedNode, value: Any, begin: Any, size: Any) -> list[Any]:
     if not is_traced(begin):
-        return plain(site, value, begin, size)
-    starts, sizes = _scalars(site, begin), []
+        return plain(traced, value, begin, size)
+    starts, sizes = _scalars(traced, begin), []
     counts = read_ints(known(size, "size"), "size", value.ndim)
     for start, count, length in zip(starts, counts, value.shape, strict=True):
         sizes.append(length - int(known(start, "begin")) if count == -1 else count)
         if not 0 <= sizes[-1] <= length:
             raise InvalidArgumentError(f"the size {counts} does not fit the shape {value.shape}")
-        site.check_range(start, 0, length - sizes[-1] + 1)
+        traced.check_range(start, 0, length - sizes[-1] + 1)
     return [jax.lax.dynamic_slice(value, list(jnp.maximum(begin, 0)), sizes)]
 
 
-def _strided_slice(site: Site, value: Any, begin: Any, end: Any, strides: Any) -> list[Any]:
+def _strided_slice(traced: TracedNode, value: Any, begin: Any, end: Any, strides: Any) -> list[Any]:
     if not any(map(is_traced, (begin, end, strides))):
-        return plain(site, value, begin, end, strides)
-    masks = {name: mask for name, mask in site.call.attrs.items() if name.endswith("_mask")}
+        return plain(traced, value, begin, end, strides)
+    masks = {name: mask for name, mask in traced.call.attrs.items() if name.endswith("_mask")}
     special = masks["ellipsis_mask"] | masks["new_axis_mask"]
     shrunk = masks["shrink_axis_mask"] & ~special
-    starts = _scalars(site, begin)
+    starts = _scalars(traced, begin)
 
     def bounds(vector: Any, name: str, unread: int) -> list[int]:
-        scalars = enumerate(_scalars(site, vector))
+        scalars = enumerate(_scalars(traced, vector))
         return [0 if unread >> at & 1 else int(known(each, name)) for at, each in scalars]
 
     index = resolve_strided_slice(
@@ -106,81 +106,83 @@ def _strided_slice(site: Site, value: Any, begin: Any, end: Any, strides: Any) -
     for axis, part in enumerate(part for part in index if part is not None):
         if isinstance(part, int):
             pick, length = next(picks), value.shape[axis]
-            site.check_range(pick, -length, length)
+            traced.check_range(pick, -length, length)
             value = jax.lax.dynamic_index_in_dim(value, pick, axis)
     return [value[as_subscript(index)]]
 
 
-def _strided_slice_grad(site: Site, shape: Any, *rest: Any) -> list[Any]:
+def _strided_slice_grad(traced: TracedNode, shape: Any, *rest: Any) -> list[Any]:
     *bounds, dy = rest
     if not any(map(is_traced, bounds)):
-        return plain(site, shape, *rest)
+        return plain(traced, shape, *rest)
     zeros = jnp.zeros(read_shape(known(shape, "shape"), "shape"), dy.dtype)
-    return list(jax.vjp(lambda x: _strided_slice(site, x, *bounds)[0], zeros)[1](dy))
+    return list(jax.vjp(lambda x: _strided_slice(traced, x, *bounds)[0], zeros)[1](dy))
 
 
-def _gather(site: Site, params: Any, indices: Any, *axis: Any) -> list[Any]:
-    [taken] = plain(site, params, indices, *axis)
+def _gather(traced: TracedNode, params: Any, indices: Any, *axis: Any) -> list[Any]:
+    [taken] = plain(traced, params, indices, *axis)
     if taken.size:
-        site.check_range(indices, 0, params.shape[axis[0].item() if axis else 0])
+        traced.check_range(indices, 0, params.shape[axis[0].item() if axis else 0])
     return [taken]
 
 
-def _indexed(site: Site, *inputs: Any) -> list[Any]:
+def _indexed(traced: TracedNode, *inputs: Any) -> list[Any]:
     """An op whose indices each name several axes."""
-    [result] = plain(site, *inputs)
-    indices, indexed = (inputs[0], result) if site.call.name == "ScatterNd" else inputs[1::-1]
-    if site.call.attrs["bad_indices_policy"] != "IGNORE":
+    [result] = plain(traced, *inputs)
+    indices, indexed = (inputs[0], result) if traced.call.name == "ScatterNd" else inputs[1::-1]
+    if traced.call.attrs["bad_indices_policy"] != "IGNORE":
         for axis in range(indices.shape[-1]):
-            site.check_range(indices[..., axis], 0, indexed.shape[axis])
+            traced.check_range(indices[..., axis], 0, indexed.shape[axis])
     return [result]
 
 
-def _read_variable(site: Site, handle: Any) -> list[Any]:
-    return site.call.run(jnp, [handle], site.tracer.variables)
+def _read_variable(traced: TracedNode, handle: Any) -> list[Any]:
+    return traced.call.run(jnp, [handle], traced.tracer.variables)
 
 
-def _resource_gather(site: Site, handle: Any, indices: Any) -> list[Any]:
-    dtype, batch_dims = site.call.attrs["dtype"], site.call.attrs["batch_dims"]
-    [params] = _read_variable(site._replace(call=Call("ReadVariableOp", {"dtype": dtype})), handle)
+def _resource_gather(traced: TracedNode, handle: Any, indices: Any) -> list[Any]:
+    dtype, batch_dims = traced.call.attrs["dtype"], traced.call.attrs["batch_dims"]
+    [params] = _read_variable(
+        traced._replace(call=Call("ReadVariableOp", {"dtype": dtype})), handle
+    )
     axis = np.array(batch_dims, np.int32)
     types = {"Tparams": dtype, "Tindices": indices.dtype, "Taxis": axis.dtype}
     gather = Call("GatherV2", {**types, "batch_dims": batch_dims})
-    return _gather(site._replace(call=gather), params, indices, axis)
+    return _gather(traced._replace(call=gather), params, indices, axis)
 
 
-def _rearranged(places: slice, site: Site, *inputs: Any) -> list[Any]:
+def _rearranged(places: slice, traced: TracedNode, *inputs: Any) -> list[Any]:
     """An op that only moves the elements of the inputs at `places`: NumPy says where to."""
-    arguments, data, count = list(inputs), [jnp.zeros(1, site.call.attrs["T"])], 1
+    arguments, data, count = list(inputs), [jnp.zeros(1, traced.call.attrs["T"])], 1
     for at in range(len(inputs))[places]:
         arguments[at] = np.arange(count, count := count + inputs[at].size).reshape(inputs[at].shape)
         data.append(inputs[at].ravel())
     if any(map(is_traced, arguments)):
-        return plain(site, *inputs)
-    moved = Call(site.call.name, {**site.call.attrs, "T": np.dtype(int)}).run(np, arguments)
+        return plain(traced, *inputs)
+    moved = Call(traced.call.name, {**traced.call.attrs, "T": np.dtype(int)}).run(np, arguments)
     return [jnp.concatenate(data)[each] for each in moved]
 
 
-def _dynamic_stitch(site: Site, *inputs: Any) -> list[Any]:
-    return _rearranged(slice(len(inputs) // 2, None), site, *inputs)
+def _dynamic_stitch(traced: TracedNode, *inputs: Any) -> list[Any]:
+    return _rearranged(slice(len(inputs) // 2, None), traced, *inputs)
 
 
-def _check_numerics(site: Site, tensor: Any) -> list[Any]:
-    message = site.call.attrs["message"]
-    site.check(jnp.isfinite(tensor).all(), f"{message} : Tensor had Inf or NaN values")
+def _check_numerics(traced: TracedNode, tensor: Any) -> list[Any]:
+    message = traced.call.attrs["message"]
+    traced.check(jnp.isfinite(tensor).all(), f"{message} : Tensor had Inf or NaN values")
     return [tensor]
 
 
-def _xla_op(site: Site, *inputs: Any) -> list[Any]:
-    return site.call.run(jnp, list(map(unchanged_by_jax, inputs)))
+def _xla_op(traced: TracedNode, *inputs: Any) -> list[Any]:
+    return traced.call.run(jnp, list(map(unchanged_by_jax, inputs)))
 
 
-def _xla_call_module(site: Site, *inputs: Any) -> list[Any]:
+def _xla_call_module(traced: TracedNode, *inputs: Any) -> list[Any]:
     reason = (
-        f"{site.where} has no gradient: it holds compiled StableHLO. "
+        f"{traced.where} has no gradient: it holds compiled StableHLO. "
         "Stop the gradient of what leads to it, or differentiate the JAX function that it came from"
     )
-    return without_gradient(reason, list(inputs), _xla_op(site, *inputs))
+    return without_gradient(reason, list(inputs), _xla_op(traced, *inputs))
 
 
 def without_gradient(reason: str, inputs: list[Any], outputs: list[Any]) -> list[Any]:
@@ -220,7 +222,7 @@ RULES: dict[str, Callable[..., list[Any]]] = {
     "Roll": partial(_rearranged, slice(1)),
     "ScatterNd": _indexed,
     "Slice": _slice,
-    "StopGradient": lambda site, value: [jax.lax.stop_gradient(value)],
+    "StopGradient": lambda traced, value: [jax.lax.stop_gradient(value)],
     "StridedSlice": _strided_slice,
     "StridedSliceGrad": _strided_slice_grad,
     "TensorScatterAdd": _indexed,

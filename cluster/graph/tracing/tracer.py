@@ -21,7 +21,7 @@ from cluster.graph.tracing.preconditions import PRECONDITIONS
 from cluster.graph.tracing.samplers import SAMPLERS
 from cluster.graph.tracing.values import (
     Refused,
-    State,
+    ResourceContents,
     UntraceableError,
     blank,
     is_traced,
@@ -37,20 +37,20 @@ _IDENTITIES = ("Identity", "IdentityN", "Snapshot")
 
 
 class Tracer:
-    """Good for one trace. It unrolls up to `iterations` iterations that are certain to run."""
+    """The interpreter for one trace. It unrolls up to `iterations` certain loop iterations."""
 
     def __init__(self, loaded: Loaded, iterations: int, checks: Checks, key: Any = None) -> None:
         self.loaded, self.functions, self.variables = loaded, loaded.functions, loaded.variables
         self.iterations = iterations
         self._checks = checks
         self.draws = draws.Draws(key)
-        self.state: State = checks.initial_state | self.draws.initial_state
+        self.state: ResourceContents = checks.initial_state | self.draws.initial_state
         self.packed: dict[int, tuple[Any, list[Any]]] = {}  # by id: a vector, and its scalars
         self.selectors: list[Any] = []  # kept alive, so that their ids stay their own
         self.is_certain = True  # whether every run reaches what is being traced
 
     @contextmanager
-    def perhaps(self, state: State) -> Iterator[None]:
+    def perhaps(self, state: ResourceContents) -> Iterator[None]:
         """Trace what the data may or may not reach, on a copy of `state`."""
         outer = self.state, self.is_certain
         self.state, self.is_certain = dict(state), False
@@ -105,8 +105,10 @@ class Tracer:
                 return inputs
             if step.kind == "ref":
                 return ref_runner(step.call, self.variables)(inputs)
-            site = special.Site(self, step.call, where, partial(refusal, plan.body, step.node))
-            return self._op(site, inputs)
+            traced = special.TracedNode(
+                self, step.call, where, partial(refusal, plan.body, step.node)
+            )
+            return self._op(traced, inputs)
         except (UntraceableError, UnimplementedError) as reason:
             refused = refusal(plan.body, step.node, str(reason))
             if not step.outputs or step.node.op in buffers.STATEFUL:
@@ -118,14 +120,14 @@ class Tracer:
             why = f"it fails whenever the data leads to it, and XLA cannot raise: {error}"
             raise refusal(plan.body, step.node, why) from None
 
-    def _op(self, site: special.Site, inputs: list[Any]) -> list[Any]:
-        call = site.call
+    def _op(self, traced: special.TracedNode, inputs: list[Any]) -> list[Any]:
+        call = traced.call
         if call.name in _IDENTITIES:
             return inputs
         if call.name == "Assert":
-            return self._assert(site, inputs)
+            return self._assert(traced, inputs)
         if call.name in buffers.STATEFUL:
-            return buffers.run_stateful(site, inputs)
+            return buffers.run_stateful(traced, inputs)
         if call.name not in buffers.CARRIERS:
             for value in inputs:
                 if isinstance(value, Refused):
@@ -133,23 +135,23 @@ class Tracer:
                         raise UntraceableError(str(value.error))
                     return [value] * len(call.output_dtypes)
         if buffers.takes(call):
-            return buffers.run(site, inputs)
+            return buffers.run(traced, inputs)
         if call.name in _SHAPE_READERS:
             inputs = [blank(each.shape, each.dtype) if is_traced(each) else each for each in inputs]
             return call.run(np, inputs)
         if call.name in SAMPLERS:
             with jax.numpy_dtype_promotion("standard"):
-                return [self.draws.draw(site, inputs)]
-        if not any(map(is_traced, inputs)) and not special.is_always_traced(site, inputs):
+                return [self.draws.draw(traced, inputs)]
+        if not any(map(is_traced, inputs)) and not special.is_always_traced(traced, inputs):
             return call.run(np, row_major(inputs), self.variables)
         for dtype in call.output_dtypes:
             require_holdable(dtype)
         with jax.numpy_dtype_promotion("standard"):
             if call.name in special.RULES:
-                return special.RULES[call.name](site, *inputs)
+                return special.RULES[call.name](traced, *inputs)
             outputs = self.kernel(call, inputs)  # which checks the shapes first
             if call.name in PRECONDITIONS:
-                PRECONDITIONS[call.name](site, *inputs)
+                PRECONDITIONS[call.name](traced, *inputs)
             return outputs
 
     def kernel(self, call: Call, inputs: list[Any]) -> list[Any]:
@@ -166,17 +168,17 @@ class Tracer:
         ]
         return call.run(jax.numpy, arrays)
 
-    def _assert(self, site: special.Site, inputs: list[Any]) -> list[Any]:
+    def _assert(self, traced: special.TracedNode, inputs: list[Any]) -> list[Any]:
         condition, *data = inputs
         if isinstance(condition, Refused):
             raise UntraceableError(str(condition.error))
         shown = [each for each in data if isinstance(each, np.ndarray)]
         if not is_traced(condition) and (self.is_certain or condition.all()):
-            site.call.require_kernel()(np, condition, shown)
+            traced.call.require_kernel()(np, condition, shown)
         else:
             texts = [each.item() for each in shown if each.dtype == object and not each.ndim]
             text = b" ".join(texts).decode(errors="backslashreplace")
-            self.check(condition.all(), f"{site.where}: assertion failed: {text}")
+            self.check(condition.all(), f"{traced.where}: assertion failed: {text}")
         return []
 
 

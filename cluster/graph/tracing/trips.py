@@ -9,7 +9,7 @@ import numpy as np
 
 from cluster.core.errors import UnimplementedError
 from cluster.graph.running.plan import Plan
-from cluster.graph.tracing.interface import Trace
+from cluster.graph.tracing.interface import TraceContext
 from cluster.graph.tracing.values import Refused, is_traced, is_true
 
 MAX_COUNTED_TRIPS = 20_000  # each costs a pass in Python
@@ -17,7 +17,7 @@ _UNKNOWN = Refused(UnimplementedError("the loop's condition depends on the data"
 
 
 def trip_count(
-    tracer: Trace, plans: Sequence[Plan], inputs: list[Any], invariant: set[int]
+    tracer: TraceContext, plans: Sequence[Plan], inputs: list[Any], invariant: set[int]
 ) -> int | None:
     """None if it depends on the data, or is too large to count."""
     counts: list[int | None] = []
@@ -35,7 +35,7 @@ def trip_count(
 
 
 def _count(
-    tracer: Trace, plans: Sequence[Plan], inputs: list[Any], invariant: set[int]
+    tracer: TraceContext, plans: Sequence[Plan], inputs: list[Any], invariant: set[int]
 ) -> int | None:
     condition, needed = _sliced(plans[0], [0])
     candidates = {at for at, each in enumerate(inputs) if isinstance(each, np.ndarray)} - invariant

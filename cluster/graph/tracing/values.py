@@ -72,7 +72,7 @@ class Either:
 
 
 @dataclass(frozen=True, slots=True)
-class Key:
+class ResourceKey:
     """The handle of a stack or TensorArray; with `sources`, of one of its gradients."""
 
     identity: object
@@ -81,7 +81,7 @@ class Key:
     sources: tuple[str, ...] = ()
 
 
-State: TypeAlias = dict[Key, Any]
+ResourceContents: TypeAlias = dict[ResourceKey, Any]
 
 
 def is_traced(value: Any) -> bool:
@@ -141,7 +141,7 @@ def agree(leaves: Sequence[Any]) -> bool:
         if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and a is not b:
             content: Any = np.ndarray.tolist if a.dtype == object else np.ndarray.tobytes
             return (a.shape, a.dtype) == (b.shape, b.dtype) and content(a) == content(b)
-        return a is b or (type(a) is type(b) is Key and a == b)
+        return a is b or (type(a) is type(b) is ResourceKey and a == b)
 
     return all(same(leaves[0], each) for each in leaves[1:])
 

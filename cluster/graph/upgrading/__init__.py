@@ -11,9 +11,9 @@ from cluster.graph.meta import node_of
 from cluster.graph.model import Graph
 from cluster.graph.shared_names import share_names
 from cluster.graph.upgrading.conds import upgrade_conds
+from cluster.graph.upgrading.context import UpgradeContext, role
 from cluster.graph.upgrading.loops import upgrade_loops
 from cluster.graph.upgrading.variables import Variables
-from cluster.graph.upgrading.workshop import Workshop, role
 from cluster.graph.verify import verify
 
 _RUN_COLLECTIONS = ("saved_model_main_op", "legacy_init_op", "train_op")
@@ -27,18 +27,18 @@ def upgrade(g: Graph, tpu_only: bool = False) -> Graph:
     module = decode(g.graph_def)
     share_names(module)
     verify(module)
-    shop = Workshop(module, tpu_only, _pointed_at(g))
-    bodies = [body for body in module.bodies() if any(map(shop.takes, body.nodes.values()))]
+    context = UpgradeContext(module, tpu_only, _pointed_at(g))
+    bodies = [body for body in module.bodies() if any(map(context.takes, body.nodes.values()))]
     if not bodies:
         return g.with_graph_def(encode(module))
     untouched = set(module.bodies()) - set(bodies)
-    variables = Variables(shop)
+    variables = Variables(context)
     for body in bodies:
-        carriers = [n for n in body.nodes.values() if shop.takes(n) and n.op.startswith("Ref")]
+        carriers = [n for n in body.nodes.values() if context.takes(n) and n.op.startswith("Ref")]
         variables.convert(body, carriers)
     for body in bodies:
-        upgrade_loops(shop, variables, body)
-        upgrade_conds(shop, variables, body)
+        upgrade_loops(context, variables, body)
+        upgrade_conds(context, variables, body)
     for body in module.bodies():
         if body not in untouched:
             _tidy(body)

@@ -13,44 +13,46 @@ from cluster.core.dtypes import DType
 from cluster.core.errors import UnimplementedError
 from cluster.graph.codec import Spelled
 from cluster.graph.ir import ARG, Body, Node, Port
+from cluster.graph.upgrading.context import UpgradeContext, place_like, recast, refusal, role
 from cluster.graph.upgrading.liveness import ALWAYS, Choice, Liveness
 from cluster.graph.upgrading.regions import Fork, Region, fail, filler
 from cluster.graph.upgrading.variables import Variables
-from cluster.graph.upgrading.workshop import Workshop, place_like, recast, refusal, role
 
 _INDEX = np.dtype(np.int32)
 
 
-def upgrade_conds(shop: Workshop, variables: Variables, body: Body, in_loop: bool = False) -> None:
+def upgrade_conds(
+    context: UpgradeContext, variables: Variables, body: Body, in_loop: bool = False
+) -> None:
     """A result that may be dead is refused, but `in_loop` it raises when it is dead.
 
     The gradient of a loop in a branch has such results, as it tests that predicate again.
     """
-    if not any(map(shop.takes, body.nodes.values())):
+    if not any(map(context.takes, body.nodes.values())):
         return
-    liveness = _analyze(shop, body)
+    liveness = _analyze(context, body)
     conditional = [node for node in liveness.order if liveness.conditions[node.name]]
     if variables.convert(body, [node for node in conditional if not role(node)]):
-        liveness = _analyze(shop, body)
-    _Rewrite(shop, body, liveness).run(in_loop)
+        liveness = _analyze(context, body)
+    _Rewrite(context, body, liveness).run(in_loop)
 
 
-def _analyze(shop: Workshop, body: Body) -> Liveness:
+def _analyze(context: UpgradeContext, body: Body) -> Liveness:
     try:
-        liveness = Liveness(shop, body, thorough=False)
+        liveness = Liveness(context, body, thorough=False)
         if not liveness.partial:
             return liveness
     except UnimplementedError:
         pass
-    return Liveness(shop, body, thorough=True)
+    return Liveness(context, body, thorough=True)
 
 
 class _Rewrite:
-    def __init__(self, shop: Workshop, body: Body, liveness: Liveness) -> None:
-        self.shop, self.body, self.live = shop, body, liveness
+    def __init__(self, context: UpgradeContext, body: Body, liveness: Liveness) -> None:
+        self.context, self.body, self.live = context, body, liveness
         self.nodes = body.nodes
         self.root = Region(body, ALWAYS)
-        self.is_main = body is shop.module.main
+        self.is_main = body is context.module.main
         self.aliases: dict[str, Port] = {}  # the nodes that only pass a tensor on
         self.constants: set[str] = set()  # copied into each region that uses them
         self.copies: dict[tuple[str, Region], Port] = {}
@@ -95,13 +97,13 @@ class _Rewrite:
         conditions, body = self.live.conditions, self.body
         for port in () if in_loop else body.results:
             source = self.nodes[port.node]
-            if conditions[port.node] or (role(source) == "Switch" and self.shop.takes(source)):
+            if conditions[port.node] or (role(source) == "Switch" and self.context.takes(source)):
                 raise refusal(source, f"it is a result of {body}, but is dead in one branch")
         used = {name for node in self.nodes.values() for name in node.sources()}
-        named = self.shop.essential if self.is_main else set(body.effects.values())
+        named = self.context.essential if self.is_main else set(body.effects.values())
         ends = {port.node: None for port in body.results if conditions[port.node]}
         for name, node in self.nodes.items():
-            if role(node) == "Switch" and self.shop.takes(node):
+            if role(node) == "Switch" and self.context.takes(node):
                 if name in named:
                     raise refusal(node, "the model points at it, and an If has no dead outputs")
             elif conditions[name] and (name in named or (name not in used and self._is_end(node))):
@@ -110,7 +112,7 @@ class _Rewrite:
 
     def _is_end(self, unused: Node) -> bool:
         if not self.is_main:
-            return bool(self.shop.effects.of(unused))
+            return bool(self.context.effects.of(unused))
         # What tf.cond and its gradient leave unused in a branch was never meant to be fetched.
         literals = self.live.conditions[unused.name]
         return not any(literal >> 1 in self.live.from_cond for literal in literals)
@@ -124,7 +126,7 @@ class _Rewrite:
     def _simplify(self, node: Node, ends: dict[str, None]) -> Node:
         """The node, or its stand-in, without Switches and edges that only mark its branch."""
         condition = self.live.conditions[node.name]
-        is_switch = role(node) == "Switch" and self.shop.takes(node)
+        is_switch = role(node) == "Switch" and self.context.takes(node)
         if node.name in self.live.ordered_switches:
             node.controls.append(node.inputs[1].node)
         controls = []
@@ -149,7 +151,7 @@ class _Rewrite:
             if is_plain:
                 self.aliases[node.name] = node.inputs[0]
             else:
-                gate = Node.new(self.shop.fresh(f"{node.name}/after"), "Identity", T=dtype)
+                gate = Node.new(self.context.fresh(f"{node.name}/after"), "Identity", T=dtype)
                 gate.inputs, gate.controls = node.inputs[:1], node.controls
                 self.nodes[gate.name] = place_like(gate, node)
                 self.live.conditions[gate.name] = condition
@@ -163,12 +165,12 @@ class _Rewrite:
         self.wanted[name] = self.wanted.get(name, region).common_ancestor(region)
 
     def _fork(self, node: Node, region: Region, predicate: int) -> Fork:
-        self.forks.append(Fork(self.shop, node, region, predicate))
+        self.forks.append(Fork(self.context, node, region, predicate))
         self._want(self._predicate(self.forks[-1]).node, region)
         return self.forks[-1]
 
     def _new_if(self, model: Node, region: Region) -> Node:
-        return place_like(self.shop.add(region.body, f"{model.name}/If", "If"), model)
+        return place_like(self.context.add(region.body, f"{model.name}/If", "If"), model)
 
     def _place(self, node: Node) -> None:
         condition = self.live.conditions[node.name]
@@ -244,8 +246,8 @@ class _Rewrite:
         """What a Merge gives in a region where its live input is known."""
         way, body = choice.way, region.body
         if way is None:
-            fail(self.shop, body, merge.name)
-            return [filler(self.shop, body, dtype) for dtype in types].copy
+            fail(self.context, body, merge.name)
+            return [filler(self.context, body, dtype) for dtype in types].copy
         port = self._resolve(way.port)
         self.types[port] = types[0]
         self._want(port.node, region)
@@ -253,7 +255,7 @@ class _Rewrite:
         def ports() -> list[Port]:
             found = [self._value(port, region)]
             if len(types) == 2:
-                found.append(self.shop.constant(body, "index", _INDEX.type(way.position)))
+                found.append(self.context.constant(body, "index", _INDEX.type(way.position)))
                 if region is self.root:  # which may be inside a loop that is left as it is
                     body.nodes[found[1].node].controls.append(found[0].node)
             return found
@@ -268,7 +270,7 @@ class _Rewrite:
             elif isinstance(port.output, Spelled):
                 raise refusal(node, "its output passes into a branch, but is of an unknown type")
             else:
-                for index, output in enumerate(self.shop.module.outputs(node)):
+                for index, output in enumerate(self.context.module.outputs(node)):
                     self.types[Port(port.node, index)] = output.dtype
         return self.types[port]
 
@@ -295,7 +297,9 @@ class _Rewrite:
             for branch in reversed(self.guards[port.node]):
                 assert branch.owner is not None
                 sides = branch.owner.branches
-                ports = [seen if b is branch else filler(self.shop, b.body, dtype) for b in sides]
+                ports = [
+                    seen if b is branch else filler(self.context, b.body, dtype) for b in sides
+                ]
                 seen = branch.owner.output(ports, dtype)
             self.exports[port] = seen
         return self.exports[port]
@@ -320,18 +324,18 @@ class _Rewrite:
         guard = self._outer_name(node.name)
         kept = self.body.add(place_like(Node.new(node.name, "NoOp", [], [guard]), node))
         is_merge = node.name in self.live.choices
-        is_fetched = self.is_main and (is_merge or not self.shop.effects.of(node))
+        is_fetched = self.is_main and (is_merge or not self.context.effects.of(node))
         if not is_fetched and Port(node.name) not in self.body.results:
             return
-        count = 2 if is_merge else len(self.shop.module.outputs(node))
+        count = 2 if is_merge else len(self.context.module.outputs(node))
         ports = [Port(node.name, index) for index in range(count)]
         if ports:
             # Only a fetch of this name may fail, so the check stands apart from the guard.
             region, checks = self.root, []
             for literal in sorted(self.live.conditions[node.name]):
                 checks.append(self._new_if(node, region))
-                self.forks.append(fork := Fork(self.shop, checks[-1], region, literal >> 1))
-                fail(self.shop, fork.branches[1 - (literal & 1)].body, node.name)
+                self.forks.append(fork := Fork(self.context, checks[-1], region, literal >> 1))
+                fail(self.context, fork.branches[1 - (literal & 1)].body, node.name)
                 region = fork.branches[literal & 1]
             kept.controls.append(checks[0].name)
             recast(kept, "IdentityN", map(self._export, ports), T=list(map(self._type, ports)))

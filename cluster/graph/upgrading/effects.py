@@ -9,6 +9,8 @@ from cluster.graph.ir import ARG, Body, Module, Node
 
 
 class Effect(IntEnum):
+    """A node's side effect, from none to a write, in rising order."""
+
     NONE = 0
     READS = 1  # may run twice, if nothing writes in between
     PRIVATE = 2  # must not run twice, but a needless run leaves no trace in a model's state
@@ -27,7 +29,7 @@ _CALLS = ("If", "Case", "While", "StatefulPartitionedCall")
 
 
 class Effects:
-    """A call has the strongest effect of the nodes that it may run."""
+    """Finds each node's effect. A call has the strongest of the nodes that it may run."""
 
     def __init__(self, module: Module) -> None:
         self._module = module

@@ -5,12 +5,15 @@ from dataclasses import dataclass, field
 
 from cluster.core.errors import InvalidArgumentError
 from cluster.graph.ir import Node
-from cluster.graph.upgrading.workshop import refusal, role
+from cluster.graph.upgrading.context import refusal, role
 
 
 @dataclass(slots=True, eq=False)
 class Frame:
-    """`nodes` has the loop's Enters and Exits, but not the nodes of the loops inside it."""
+    """One V1 while loop.
+
+    `nodes` has the loop's Enters and Exits, but not the nodes of the loops inside it.
+    """
 
     name: str
     parent: "Frame | None"

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from cluster.graph.ir import Body, Node, Port
 from cluster.graph.order import in_order
 from cluster.graph.tpu.clusters import TPU_TAG
-from cluster.graph.upgrading.workshop import Workshop, refusal, role
+from cluster.graph.upgrading.context import UpgradeContext, refusal, role
 
 Condition = frozenset[int]
 ALWAYS: Condition = frozenset()
@@ -38,13 +38,15 @@ class Choice:
 
 
 class Liveness:
-    """`thorough` also sees through an Identity, a LogicalNot or a test of a Merge's index.
+    """The conditions under which each node runs.
+
+    `thorough` also sees through an Identity, a LogicalNot or a test of a Merge's index.
 
     That proves more Merges complete, but the If then ignores a value fed to such a node.
     """
 
-    def __init__(self, shop: Workshop, body: Body, thorough: bool) -> None:
-        self._shop, self._nodes, self._thorough = shop, body.nodes, thorough
+    def __init__(self, context: UpgradeContext, body: Body, thorough: bool) -> None:
+        self._context, self._nodes, self._thorough = context, body.nodes, thorough
         self.order = in_order(body)
         self.conditions: dict[str, Condition] = {}
         self.predicates: list[Port] = []
@@ -86,7 +88,7 @@ class Liveness:
 
     def _visit(self, node: Node) -> None:
         kind = role(node)
-        if kind == "Merge" and self._shop.takes(node):
+        if kind == "Merge" and self._context.takes(node):
             self._merge(node)
             return
         condition = ALWAYS
@@ -100,7 +102,7 @@ class Liveness:
             self._gaps[node.name] = gaps[0].union(*gaps[1:])
             if node.op == "ControlTrigger":
                 raise self._gap(self._gaps[node.name], node)
-        if kind and not self._shop.takes(node):
+        if kind and not self._context.takes(node):
             if condition:
                 raise refusal(node, f"it lacks {TPU_TAG}, but is in a conditional that has it")
         elif kind == "Switch":
@@ -121,7 +123,7 @@ class Liveness:
         elif node.op == "LogicalNot":
             passes = self._thorough
         else:
-            passes = role(node) == "Switch" and self._shop.takes(node)
+            passes = role(node) == "Switch" and self._context.takes(node)
         if not passes:
             return None
         port, negated, waits = self._origin(node.inputs[0])

@@ -6,6 +6,7 @@ from cluster.graph.ir import Body, Node, Port
 from cluster.graph.order import in_order
 from cluster.graph.tpu.clusters import TPU_TAG
 from cluster.graph.upgrading.conds import upgrade_conds
+from cluster.graph.upgrading.context import UpgradeContext, place_like, recast, refusal, role
 from cluster.graph.upgrading.effects import Effect
 from cluster.graph.upgrading.frames import (
     Frame,
@@ -15,30 +16,31 @@ from cluster.graph.upgrading.frames import (
     is_loop_switch,
     malformed,
 )
-from cluster.graph.upgrading.needs import Needs
+from cluster.graph.upgrading.needs import ExitNeeds
 from cluster.graph.upgrading.variables import Variables
-from cluster.graph.upgrading.workshop import Workshop, place_like, recast, refusal, role
 from cluster.graph.values import encode_shape
 
 
-def upgrade_loops(shop: Workshop, variables: Variables, body: Body) -> None:
+def upgrade_loops(context: UpgradeContext, variables: Variables, body: Body) -> None:
     if not any(role(node) not in ("", "Switch", "Merge") for node in body.nodes.values()):
         return
     order = in_order(body)
     frames = find_frames(order)
     top = [frame for frame in frames if frame.parent and frame.parent.parent is None]
     outermost = {node.name for frame in top for node in frame.nodes if role(node) == "Exit"}
-    needs = Needs(body, order, shop.effects, outermost)
+    needs = ExitNeeds(body, order, context.effects, outermost)
     used = outermost.union(*(node.sources() for node in order))
-    named = shop.essential if body is shop.module.main else set(body.effects.values())
+    named = context.essential if body is context.module.main else set(body.effects.values())
     kept_inside: dict[Frame, Node] = {}
     for frame in frames:
         assert frame.parent is not None
         flow = [node for node in frame.nodes if role(node)]
-        left = kept_inside.get(frame) or next((n for n in flow if not shop.takes(n)), None)
-        if not any(role(node) == "Enter" and shop.takes(node) for node in flow):
+        left = kept_inside.get(frame) or next((n for n in flow if not context.takes(n)), None)
+        if not any(role(node) == "Enter" and context.takes(node) for node in flow):
             kept_inside[frame.parent] = flow[0]
-            if taken := [n for n in flow if shop.takes(n) and role(n) not in ("Switch", "Merge")]:
+            if taken := [
+                n for n in flow if context.takes(n) and role(n) not in ("Switch", "Merge")
+            ]:
                 raise refusal(taken[0], f"it has {TPU_TAG}, but its loop's Enters do not")
             continue
         if left is not None:
@@ -50,7 +52,7 @@ def upgrade_loops(shop: Workshop, variables: Variables, body: Body) -> None:
         members = {node.name: node for node in frame.nodes}
         made = []
         for group in needs.groups(members, exits):
-            loop = _Loop(shop, members, group)
+            loop = _Loop(context, members, group)
             made.append(loop.build(variables))
             needs.record(made[-1][0], loop.nodes, group)
         for name in members:
@@ -62,8 +64,10 @@ def upgrade_loops(shop: Workshop, variables: Variables, body: Body) -> None:
 class _Loop:
     """The part of a frame that some of its Exits need."""
 
-    def __init__(self, shop: Workshop, members: dict[str, Node], exits: list[Node]) -> None:
-        self.shop, self.exits = shop, exits
+    def __init__(
+        self, context: UpgradeContext, members: dict[str, Node], exits: list[Node]
+    ) -> None:
+        self.context, self.exits = context, exits
         self.nodes = nodes = closure(members, (node.name for node in exits), set())
         self.test, *others = (node for node in nodes.values() if node.op == "LoopCond")
         if others:
@@ -97,22 +101,22 @@ class _Loop:
 
     def build(self, variables: Variables) -> list[Node]:
         """The While, and an Identity for each Exit."""
-        shop, name = self.shop, self.test.name.rpartition("/")[0] or self.test.name
+        context, name = self.context, self.test.name.rpartition("/")[0] or self.test.name
         switches = {n.name for n in self.nodes.values() if is_loop_switch(self.nodes, n)}
         header = closure(self.nodes, [self.test.name], set(self.slots))
         steps = self._steps(switches)
         self._check(header, steps, switches)
         cond, _ = self._function(name, "cond", header, switches)
-        shop.result(cond, Port(self.test.name), np.dtype(bool))
+        context.result(cond, Port(self.test.name), np.dtype(bool))
         body, args = self._function(name, "body", steps, switches)
         results = [*map(Port, self.updates), *args[len(self.updates) :]]
         for port, dtype in zip(results, self.types, strict=True):
-            shop.result(body, port, dtype)
+            context.result(body, port, dtype)
         for function in (cond, body):
-            upgrade_conds(shop, variables, function, in_loop=True)
-        prefix, (cond_name, body_name) = shop.finish([cond, body])
+            upgrade_conds(context, variables, function, in_loop=True)
+        prefix, (cond_name, body_name) = context.finish([cond, body])
         loop = Node.new(
-            shop.fresh(f"{name}/While"),
+            context.fresh(f"{name}/While"),
             f"{prefix}While",
             [node.inputs[0] for node in self.enters],
             dict.fromkeys(self.controls),
@@ -137,7 +141,7 @@ class _Loop:
         return steps
 
     def _check(self, header: dict[str, Node], steps: dict[str, Node], switches: set[str]) -> None:
-        effects = {name: self.shop.effects.of(node) for name, node in self.nodes.items()}
+        effects = {name: self.context.effects.of(node) for name, node in self.nodes.items()}
         repeatable = Effect.NONE if Effect.WRITES in effects.values() else Effect.READS
         for name, node in self.nodes.items():
             if node.op == "Placeholder":
@@ -171,8 +175,8 @@ class _Loop:
     def _function(
         self, owner: str, part: str, nodes: dict[str, Node], switches: set[str]
     ) -> tuple[Body, list[Port]]:
-        function = self.shop.function(owner, part)
-        args = [self.shop.argument(function, dtype) for dtype in self.types]
+        function = self.context.function(owner, part)
+        args = [self.context.argument(function, dtype) for dtype in self.types]
 
         def renamed(port: Port) -> Port:
             if port.node in self.slots:

@@ -10,15 +10,15 @@ import re
 
 from cluster.graph.ir import Body, Node, Port
 from cluster.graph.order import consumers
+from cluster.graph.upgrading.context import refusal, role
 from cluster.graph.upgrading.effects import Effect, Effects
 from cluster.graph.upgrading.frames import closure, exit_switch
-from cluster.graph.upgrading.workshop import refusal, role
 
 # tf.gradients counts a loop's iterations, forward and backward, for its own use alone.
 _GRADIENT_COUNTER = re.compile(r"(.*/)?[fb]_count(_[0-9]+)?")
 
 
-class Needs:
+class ExitNeeds:
     """For each node, a bit for every placeholder, check and write among its ancestors."""
 
     def __init__(

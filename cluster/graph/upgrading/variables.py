@@ -11,7 +11,7 @@ from cluster.eager.signature import is_op, signature_of
 from cluster.graph.codec import Spelled
 from cluster.graph.ir import Body, Node, Port
 from cluster.graph.order import consumers
-from cluster.graph.upgrading.workshop import Workshop, place_like, recast, refusal, role
+from cluster.graph.upgrading.context import UpgradeContext, place_like, recast, refusal, role
 from cluster.graph.values import encode_shape
 
 _VARIABLES = ("Variable", "VariableV2")
@@ -24,11 +24,13 @@ _TWINS = {
 
 
 class Variables:
-    def __init__(self, shop: Workshop) -> None:
-        self._shop = shop
+    """Converts a body's ref variables to resource variables, as its flow requires."""
+
+    def __init__(self, context: UpgradeContext) -> None:
+        self._context = context
         self.handles: dict[str, str] = {}  # for each converted variable of the main graph
         self._sharing: dict[tuple[str, str], list[tuple[Body, Node]]] = {}
-        for body in shop.module.bodies():
+        for body in context.module.bodies():
             for node in body.nodes.values():
                 if node.op in _VARIABLES:
                     self._sharing.setdefault(_key(node), []).append((body, node))
@@ -42,8 +44,8 @@ class Variables:
             users = consumers(body)
             family = _family(body, users, [name for name in names if name in body.nodes])
             keys = [_key(node) for node in family.values() if node.op in _VARIABLES]
-            handles = _Conversion(self._shop, body, family).run(users)
-            if body is self._shop.module.main:
+            handles = _Conversion(self._context, body, family).run(users)
+            if body is self._context.module.main:
                 self.handles |= handles
             for key in keys:
                 for other, node in self._sharing.pop(key, ()):
@@ -96,19 +98,19 @@ def _family(body: Body, users: dict[str, list[Node]], seeds: list[str]) -> dict[
 
 
 class _Conversion:
-    def __init__(self, shop: Workshop, body: Body, family: dict[str, Node]) -> None:
-        self.shop, self.body, self.family = shop, body, family
+    def __init__(self, context: UpgradeContext, body: Body, family: dict[str, Node]) -> None:
+        self.context, self.body, self.family = context, body, family
         self.carriers: dict[str, str] = {}  # the node that gives a handle in each node's stead
         self.handles: dict[Port, tuple[Port, DType]] = {}
         self.reshaped = any(
             n.op == "Assign" and not n.get("validate_shape") for n in family.values()
         )
         for name, node in family.items():
-            for index, output in enumerate(shop.module.outputs(node)):
+            for index, output in enumerate(context.module.outputs(node)):
                 if output.is_ref:
                     if name not in self.carriers:
                         stays = role(node) not in ("", "Exit", "Merge") or _has_v2(node)
-                        self.carriers[name] = name if stays else shop.fresh(f"{name}/handle")
+                        self.carriers[name] = name if stays else context.fresh(f"{name}/handle")
                     self.handles[Port(name, index)] = Port(self.carriers[name], index), output.dtype
 
     def run(self, users: dict[str, list[Node]]) -> dict[str, str]:
@@ -133,7 +135,7 @@ class _Conversion:
         """A node that took a ref for its value reads it just before it runs."""
         by_ref = [False] * len(node.inputs)
         if node.name in self.family:
-            by_ref = [parameter.is_ref for parameter in self.shop.module.parameters(node)]
+            by_ref = [parameter.is_ref for parameter in self.context.module.parameters(node)]
         earlier = [*node.controls, *(self.carriers.get(p.node, p.node) for p in node.inputs)]
         for position, port in enumerate(node.inputs):
             if port not in self.handles:
@@ -151,7 +153,7 @@ class _Conversion:
                 node.inputs[position] = Port(read.name)
 
     def _beside(self, node: Node, suffix: str, op: str, inputs: list[Port]) -> Node:
-        return place_like(self.shop.add(self.body, f"{node.name}/{suffix}", op, inputs), node)
+        return place_like(self.context.add(self.body, f"{node.name}/{suffix}", op, inputs), node)
 
     def _replace(self, node: Node) -> None:
         name = node.name
@@ -178,7 +180,7 @@ class _Conversion:
             carrier.set("T", RESOURCE)
         else:
             write = node.copy()
-            write.name = self.shop.fresh(f"{name}/write")
+            write.name = self.context.fresh(f"{name}/write")
             _become(self.body.add(write), _twin(node))
             recast(carrier, "Identity", node.inputs[:1], T=RESOURCE)
             carrier.controls = [write.name]

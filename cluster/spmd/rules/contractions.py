@@ -9,58 +9,58 @@ from cluster.eager.kernels.linalg import parse_einsum
 from cluster.layout.labels import Label, Labels, Where
 from cluster.layout.moves import even_ranges
 from cluster.spmd.rules.elementwise import broadcast_labels
-from cluster.spmd.rules.table import Outcome, rule
-from cluster.spmd.site import Site
+from cluster.spmd.rules.table import RuleResult, rule
+from cluster.spmd.sharded_op import ShardedOp
 
 
 @rule("MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3")
-def matmul(site: Site) -> Outcome:
-    a, b = site.inputs
-    if min(len(a.shape), len(b.shape)) < 2 or site.attrs.get("Tout", a.dtype) != a.dtype:
+def matmul(op: ShardedOp) -> RuleResult:
+    a, b = op.inputs
+    if min(len(a.shape), len(b.shape)) < 2 or op.attrs.get("Tout", a.dtype) != a.dtype:
         return None
-    if site.name in ("MatMul", "BatchMatMul") and a.shape[:-2] != b.shape[:-2]:
+    if op.name in ("MatMul", "BatchMatMul") and a.shape[:-2] != b.shape[:-2]:
         return None
-    flips = ("transpose_a", "transpose_b") if site.name == "MatMul" else ("adj_x", "adj_y")
-    left, right = ("km" if site.attrs[flips[0]] else "mk"), ("nk" if site.attrs[flips[1]] else "kn")
+    flips = ("transpose_a", "transpose_b") if op.name == "MatMul" else ("adj_x", "adj_y")
+    left, right = ("km" if op.attrs[flips[0]] else "mk"), ("nk" if op.attrs[flips[1]] else "kn")
     (batch_a, batch_b), batch = broadcast_labels([a.shape[:-2], b.shape[:-2]])
-    return site.blockwise([(*batch_a, *left), (*batch_b, *right)], [(*batch, "m", "n")])
+    return op.blockwise([(*batch_a, *left), (*batch_b, *right)], [(*batch, "m", "n")])
 
 
 @rule("Einsum")
-def einsum(site: Site) -> Outcome:
-    ranks = tuple(len(each.shape) for each in site.inputs)
-    inputs, output = parse_einsum(site.attrs["equation"], ranks)
+def einsum(op: ShardedOp) -> RuleResult:
+    ranks = tuple(len(each.shape) for each in op.inputs)
+    inputs, output = parse_einsum(op.attrs["equation"], ranks)
     if any(len(set(labels)) < len(labels) for labels in (*inputs, output)):
         return None  # a diagonal
     pairs = [
         list(zip(labels, each.shape, strict=True))
-        for labels, each in zip(inputs, site.inputs, strict=True)
+        for labels, each in zip(inputs, op.inputs, strict=True)
     ]
     wide = {label for pair in pairs for label, size in pair if size != 1}
     labelled = [
         tuple(None if size == 1 and label in wide else label for label, size in pair)
         for pair in pairs
     ]
-    return site.blockwise(labelled, [tuple(output)])
+    return op.blockwise(labelled, [tuple(output)])
 
 
-def _image(site: Site, channel: Label | None) -> Labels:
-    if site.attrs.get("data_format") == "NCHW":
+def _image(op: ShardedOp, channel: Label | None) -> Labels:
+    if op.attrs.get("data_format") == "NCHW":
         return ("batch", channel, None, None)
     return ("batch", None, None, channel)
 
 
-def _convolution_labels(site: Site, image: Shape, weights: Shape) -> list[Labels]:
+def _convolution_labels(op: ShardedOp, image: Shape, weights: Shape) -> list[Labels]:
     """For the image, the filter and the output. Channels split unless grouped or too few."""
-    depth = image[_image(site, "in").index("in")]
-    sizes = site.device.mesh.axes.values()
+    depth = image[_image(op, "in").index("in")]
+    sizes = op.device.mesh.axes.values()
 
     def channel(label: str, size: int) -> str | None:
         filled = all(start < stop for n in sizes for start, stop in even_ranges(size, n))
-        return label if filled and depth == weights[2] and "Depthwise" not in site.name else None
+        return label if filled and depth == weights[2] and "Depthwise" not in op.name else None
 
     into, out = channel("in", weights[2]), channel("out", weights[3])
-    return [_image(site, into), (None, None, into, out), _image(site, out)]
+    return [_image(op, into), (None, None, into, out), _image(op, out)]
 
 
 def _local_shape(shape: Shape, labels: Labels, where: Where) -> Array:
@@ -73,47 +73,47 @@ def _sizes(shape: Shape, labels: Labels) -> dict[Label, int]:
 
 
 @rule("Conv2D DepthwiseConv2dNative")
-def convolution(site: Site) -> Outcome:
-    x, weights = site.inputs
+def convolution(op: ShardedOp) -> RuleResult:
+    x, weights = op.inputs
     if len(x.shape) != 4 or len(weights.shape) != 4:
         return None
-    *inputs, output = _convolution_labels(site, x.shape, weights.shape)
-    return site.blockwise(inputs, [output])
+    *inputs, output = _convolution_labels(op, x.shape, weights.shape)
+    return op.blockwise(inputs, [output])
 
 
 @rule("""
     Conv2DBackpropInput DepthwiseConv2dNativeBackpropInput
     Conv2DBackpropFilter DepthwiseConv2dNativeBackpropFilter
 """)
-def convolution_gradient(site: Site) -> Outcome:
+def convolution_gradient(op: ShardedOp) -> RuleResult:
     """Of the image and the filter, the one whose gradient is made comes as a shape."""
-    made = 0 if site.name.endswith("Input") else 1
-    shapes = [each.shape for each in site.inputs]
-    shapes[made] = tuple(site.integers(made, 1))
+    made = 0 if op.name.endswith("Input") else 1
+    shapes = [each.shape for each in op.inputs]
+    shapes[made] = tuple(op.integers(made, 1))
     if any(len(shape) != 4 for shape in shapes):
         return None
-    labels = _convolution_labels(site, shapes[0], shapes[1])
+    labels = _convolution_labels(op, shapes[0], shapes[1])
 
     def local(kernel: Runner, arrays: list[Array], where: Where) -> list[Array]:
         arrays[made] = _local_shape(shapes[made], labels[made], where)
         return kernel(arrays)
 
     inputs = [None if index == made else each for index, each in enumerate(labels)]
-    return site.blockwise(inputs, [labels[made]], local, sizes=_sizes(shapes[made], labels[made]))
+    return op.blockwise(inputs, [labels[made]], local, sizes=_sizes(shapes[made], labels[made]))
 
 
 @rule("AvgPool MaxPool MaxPoolGrad")
-def pooling(site: Site) -> Outcome:
-    labels = _image(site, None)
-    return site.blockwise([labels] * len(site.inputs), [labels])
+def pooling(op: ShardedOp) -> RuleResult:
+    labels = _image(op, None)
+    return op.blockwise([labels] * len(op.inputs), [labels])
 
 
 @rule("AvgPoolGrad")
-def average_pooling_gradient(site: Site) -> Outcome:
-    shape, labels = tuple(site.integers(0, 1)), _image(site, None)
+def average_pooling_gradient(op: ShardedOp) -> RuleResult:
+    shape, labels = tuple(op.integers(0, 1)), _image(op, None)
     if len(shape) != 4:
         return None
-    return site.blockwise(
+    return op.blockwise(
         [None, labels],
         [labels],
         lambda kernel, arrays, where: kernel([_local_shape(shape, labels, where), arrays[1]]),

@@ -9,16 +9,14 @@ from cluster.eager.call import Runner
 from cluster.eager.kernels.random import sample_box
 from cluster.layout.labels import Where
 from cluster.spmd.rules.elementwise import broadcast_labels
-from cluster.spmd.rules.table import Outcome, dims, rule
-from cluster.spmd.site import Site
+from cluster.spmd.rules.table import RuleResult, dims, rule
+from cluster.spmd.sharded_op import ShardedOp
 
 
-def _shape(site: Site, index: int) -> Shape | None:
+def _shape(op: ShardedOp, index: int) -> Shape | None:
     """None for what is not a shape, which the kernel then explains."""
-    shape = site.constant(index)
-    return (
-        tuple(shape) if len(site.inputs[index].shape) == 1 and min(shape, default=0) >= 0 else None
-    )
+    shape = op.constant(index)
+    return tuple(shape) if len(op.inputs[index].shape) == 1 and min(shape, default=0) >= 0 else None
 
 
 def _box(where: Where, rank: int) -> Box:
@@ -30,10 +28,10 @@ def _sizes(shape: Shape) -> dict[object, int]:
 
 
 @rule("BroadcastTo Fill")
-def broadcast_to(site: Site) -> Outcome:
-    data = 0 if site.name == "BroadcastTo" else 1
-    x, shape = site.inputs[data], _shape(site, 1 - data)
-    if shape is None or (site.name == "Fill" and x.shape):
+def broadcast_to(op: ShardedOp) -> RuleResult:
+    data = 0 if op.name == "BroadcastTo" else 1
+    x, shape = op.inputs[data], _shape(op, 1 - data)
+    if shape is None or (op.name == "Fill" and x.shape):
         return None
     (labels, target), output = broadcast_labels([x.shape, shape])
     if target != output:
@@ -42,38 +40,38 @@ def broadcast_to(site: Site) -> Outcome:
     def local(kernel: Runner, arrays: list[Array], where: Where) -> list[Array]:
         return [np.broadcast_to(arrays[data], boxes.shape_of(_box(where, len(shape))))]
 
-    return site.blockwise([None] * data + [labels], [output], local, sizes=_sizes(shape))
+    return op.blockwise([None] * data + [labels], [output], local, sizes=_sizes(shape))
 
 
 @rule("""
     StatelessRandomNormal StatelessRandomUniform StatelessRandomUniformInt StatelessTruncatedNormal
 """)
-def stateless_random(site: Site) -> Outcome:
+def stateless_random(op: ShardedOp) -> RuleResult:
     """An element depends only on the seed and its place, so every mesh makes the same tensor."""
-    if (shape := _shape(site, 0)) is None:
+    if (shape := _shape(op, 0)) is None:
         return None
-    name, dtype = site.name, site.attrs["dtype"]
+    name, dtype = op.name, op.attrs["dtype"]
 
     def local(kernel: Runner, arrays: list[Array], where: Where) -> list[Array]:
         _, seed, *others = arrays
         box = _box(where, len(shape))
         return [sample_box(name, shape, seed, dtype, box, *others)]
 
-    return site.blockwise([], [tuple(_sizes(shape))], local, sizes=_sizes(shape))
+    return op.blockwise([], [tuple(_sizes(shape))], local, sizes=_sizes(shape))
 
 
 @rule("OneHot")
-def one_hot(site: Site) -> Outcome:
-    indices, _, on, off = site.inputs
-    depth = site.integers(1, 0)
-    if depth < 0 or on.shape or off.shape or site.attrs["axis"] < -1:
+def one_hot(op: ShardedOp) -> RuleResult:
+    indices, _, on, off = op.inputs
+    depth = op.integers(1, 0)
+    if depth < 0 or on.shape or off.shape or op.attrs["axis"] < -1:
         return None
     labels = dims(indices)
-    axis = site.axis(site.attrs["axis"], len(labels) + 1)
+    axis = op.axis(op.attrs["axis"], len(labels) + 1)
 
     def local(kernel: Runner, arrays: list[Array], where: Where) -> list[Array]:
         classes = np.arange(*where["class"]).reshape(-1, *[1] * (len(labels) - axis))
         return [np.where(np.expand_dims(arrays[0], axis) == classes, arrays[2], arrays[3])]
 
     output = (*labels[:axis], "class", *labels[axis:])
-    return site.blockwise([labels], [output], local, sizes={"class": depth})
+    return op.blockwise([labels], [output], local, sizes={"class": depth})

@@ -9,10 +9,10 @@ from cluster.core.dtypes import Array, Shape
 from cluster.core.errors import InvalidArgumentError
 from cluster.layout import Block
 from cluster.layout.labels import Labels
-from cluster.spmd.plans import Plan
-from cluster.spmd.rules.table import Outcome, dims, rule
+from cluster.spmd.kernel_cache import ShardedKernel
+from cluster.spmd.rules.table import RuleResult, dims, rule
+from cluster.spmd.sharded_op import ShardedOp
 from cluster.spmd.shards import Shards
-from cluster.spmd.site import Site
 
 
 def broadcast_labels(shapes: Sequence[Shape]) -> tuple[list[Labels], Labels]:
@@ -29,18 +29,18 @@ def broadcast_labels(shapes: Sequence[Shape]) -> tuple[list[Labels], Labels]:
     return labelled, tuple(range(-len(result), 0))
 
 
-def _aligned(site: Site) -> Plan | None:
+def _aligned(op: ShardedOp) -> ShardedKernel | None:
     """The usual case, which needs no split: tensors of one shape and layout, and scalars."""
-    lead = max(site.inputs, key=lambda shards: len(shards.shape))
+    lead = max(op.inputs, key=lambda shards: len(shards.shape))
     shape, sharding = lead.shape, lead.layout.sharding
     if lead.is_whole or any(
         each.shape and (each.shape != shape or each.layout.sharding != sharding)
-        for each in site.inputs
+        for each in op.inputs
     ):
         return None
-    layout, kernel, map_blocks = site.layout(sharding), site.kernel, site.device.context.map_blocks
-    work = next(iter(lead.blocks.values())).nbytes * len(site.inputs)
-    held, dtype = tuple(lead.blocks), cast(np.dtype[Any], site.call.output_dtypes[0])
+    layout, kernel, map_blocks = op.layout(sharding), op.kernel, op.device.context.map_blocks
+    work = next(iter(lead.blocks.values())).nbytes * len(op.inputs)
+    held, dtype = tuple(lead.blocks), cast(np.dtype[Any], op.call.output_dtypes[0])
 
     def plan(inputs: Sequence[Shards]) -> list[Shards]:
         def compute(at: Block) -> tuple[Block, Array]:
@@ -63,42 +63,42 @@ def _aligned(site: Site) -> Plan | None:
     LogicalAnd LogicalOr Maximum Minimum Mod Mul MulNoNan NotEqual Pow RealDiv SelectV2
     SquaredDifference Sub TruncateDiv TruncateMod
 """)
-def broadcasting(site: Site) -> Outcome:
-    if not site.attrs.get("incompatible_shape_error", True):
+def broadcasting(op: ShardedOp) -> RuleResult:
+    if not op.attrs.get("incompatible_shape_error", True):
         return None
-    if (aligned := _aligned(site)) is not None:
+    if (aligned := _aligned(op)) is not None:
         return aligned
-    inputs, output = broadcast_labels([each.shape for each in site.inputs])
-    return site.blockwise(inputs, [output])
+    inputs, output = broadcast_labels([each.shape for each in op.inputs])
+    return op.blockwise(inputs, [output])
 
 
 @rule("""
     AddN ClipByValue EluGrad LeakyReluGrad ReciprocalGrad Relu6Grad ReluGrad RsqrtGrad SeluGrad
     SigmoidGrad SoftplusGrad SqrtGrad StringJoin TanhGrad
 """)
-def of_one_shape(site: Site) -> Outcome:
-    if len({each.shape for each in site.inputs} - {()}) > 1:
+def of_one_shape(op: ShardedOp) -> RuleResult:
+    if len({each.shape for each in op.inputs} - {()}) > 1:
         return None
-    labels = [dims(each) for each in site.inputs]
-    return _aligned(site) or site.blockwise(labels, [max(labels, key=len)])
+    labels = [dims(each) for each in op.inputs]
+    return _aligned(op) or op.blockwise(labels, [max(labels, key=len)])
 
 
 @rule("Identity IdentityN")
-def identity(site: Site) -> Outcome:
-    return [site.relayout(x, site.wanted(x.shape) or x.layout.sharding) for x in site.inputs]
+def identity(op: ShardedOp) -> RuleResult:
+    return [op.relayout(x, op.wanted(x.shape) or x.layout.sharding) for x in op.inputs]
 
 
-def _channel(site: Site) -> int:
-    rank = len(site.inputs[0].shape)
-    return site.axis(1 if site.attrs["data_format"] == "NCHW" else -1, rank)
+def _channel(op: ShardedOp) -> int:
+    rank = len(op.inputs[0].shape)
+    return op.axis(1 if op.attrs["data_format"] == "NCHW" else -1, rank)
 
 
 @rule("BiasAdd")
-def bias_add(site: Site) -> Outcome:
-    labels = dims(site.inputs[0])
-    return site.blockwise([labels, (_channel(site),)], [labels])
+def bias_add(op: ShardedOp) -> RuleResult:
+    labels = dims(op.inputs[0])
+    return op.blockwise([labels, (_channel(op),)], [labels])
 
 
 @rule("BiasAddGrad")
-def bias_add_grad(site: Site) -> Outcome:
-    return site.blockwise([dims(site.inputs[0])], [(_channel(site),)])
+def bias_add_grad(op: ShardedOp) -> RuleResult:
+    return op.blockwise([dims(op.inputs[0])], [(_channel(op),)])

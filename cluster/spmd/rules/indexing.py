@@ -6,8 +6,8 @@ from cluster.core.dtypes import Array, is_half
 from cluster.core.errors import InvalidArgumentError
 from cluster.eager.call import Runner
 from cluster.layout.labels import Where
-from cluster.spmd.rules.table import Outcome, dims, rule
-from cluster.spmd.site import Site
+from cluster.spmd.rules.table import RuleResult, dims, rule
+from cluster.spmd.sharded_op import ShardedOp
 
 
 def _refuse_outside(indices: Array, outside: Array, size: int) -> None:
@@ -16,11 +16,11 @@ def _refuse_outside(indices: Array, outside: Array, size: int) -> None:
 
 
 @rule("Gather GatherV2")
-def gather(site: Site) -> Outcome:
+def gather(op: ShardedOp) -> RuleResult:
     """Each block gives the rows that it has, and nothing for the rest; a sum joins them."""
-    table, indices = site.inputs[:2]
-    axis = site.axis(site.integers(2, 0) if site.name == "GatherV2" else 0, len(table.shape))
-    batch = site.attrs.get("batch_dims", 0)
+    table, indices = op.inputs[:2]
+    axis = op.axis(op.integers(2, 0) if op.name == "GatherV2" else 0, len(table.shape))
+    batch = op.attrs.get("batch_dims", 0)
     batch += len(indices.shape) if batch < 0 else 0
     if not 0 <= batch <= min(axis, len(indices.shape)):
         return None
@@ -47,13 +47,13 @@ def gather(site: Site) -> Outcome:
         return [np.where(here, rows, np.negative(np.zeros((), rows.dtype)))]
 
     output = (*labels[:axis], *picks, *labels[axis + 1 :])
-    return site.blockwise([labels, (*labels[:batch], *picks)], [output], local)
+    return op.blockwise([labels, (*labels[:batch], *picks)], [output], local)
 
 
 @rule("UnsortedSegmentSum")
-def segment_sum(site: Site) -> Outcome:
-    data, ids, _ = site.inputs
-    count, labels = site.integers(2, 0), dims(data)
+def segment_sum(op: ShardedOp) -> RuleResult:
+    data, ids, _ = op.inputs
+    count, labels = op.integers(2, 0), dims(data)
     if count < 0:
         return None
 
@@ -67,4 +67,4 @@ def segment_sum(site: Site) -> Outcome:
 
     rank = len(ids.shape)
     output = ("segment", *labels[rank:])
-    return site.blockwise([labels, labels[:rank]], [output], local, sizes={"segment": count})
+    return op.blockwise([labels, labels[:rank]], [output], local, sizes={"segment": count})

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from cluster.core import boxes
 from cluster.core.dtypes import Shape
 from cluster.layout.moves import Cuts, Ranges, even_ranges
-from cluster.spmd.rules.table import Outcome, dims, rule
+from cluster.spmd.rules.table import RuleResult, dims, rule
+from cluster.spmd.sharded_op import ShardedOp
 from cluster.spmd.shards import Shards
-from cluster.spmd.site import Site
 
 
 def _groups(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
@@ -30,12 +30,12 @@ def _flat_ranges(shape: Shape, group: list[int], parts: int) -> Ranges:
     return tuple((a * inner, b * inner) for a, b in even_ranges(shape[group[0]], parts))
 
 
-def reshaping(site: Site, x: Shards, shape: Shape) -> Callable[[Shards], Shards]:
+def reshaping(op: ShardedOp, x: Shards, shape: Shape) -> Callable[[Shards], Shards]:
     """The plan for tensors like `x`, whose blocks are not read.
 
     A run of dimensions stays split along its first. Where blocks end elsewhere, edges move.
     """
-    device, name = site.device, site.name
+    device, name = op.device, op.name
     if 0 in shape:
         return lambda x: device.whole(device.gather(x).reshape(shape))
     groups = list(_groups(x.shape, shape))
@@ -45,11 +45,11 @@ def reshaping(site: Site, x: Shards, shape: Shape) -> Callable[[Shards], Shards]
         axes = [axis for dim in before if (axis := x.layout.sharding[dim]) is not None]
         if axes:
             old[before[0]] = new[after[0]] = axes[0]
-        if any(site.device.mesh.axes[axis] > 1 for axis in axes[1:]):
-            site.device.note_gather(site.name, "merges two sharded dimensions", x)
+        if any(op.device.mesh.axes[axis] > 1 for axis in axes[1:]):
+            op.device.note_gather(op.name, "merges two sharded dimensions", x)
 
-    arranged, layout = site.layout(tuple(old)), site.layout(tuple(new))
-    flat = site.layout(tuple(old[before[0]] for before, _ in groups))
+    arranged, layout = op.layout(tuple(old)), op.layout(tuple(new))
+    flat = op.layout(tuple(old[before[0]] for before, _ in groups))
     splits = list(zip(groups, flat.parts, strict=True))
     held = Cuts(flat, tuple(_flat_ranges(x.shape, group, n) for (group, _), n in splits))
     asked = Cuts(flat, tuple(_flat_ranges(shape, group, n) for (_, group), n in splits))
@@ -76,45 +76,45 @@ def reshaping(site: Site, x: Shards, shape: Shape) -> Callable[[Shards], Shards]
 
 
 @rule("Reshape ExpandDims Squeeze")
-def reshape(site: Site) -> Outcome:
-    reshaped = reshaping(site, site.inputs[0], site.preview(0)[0].shape)
+def reshape(op: ShardedOp) -> RuleResult:
+    reshaped = reshaping(op, op.inputs[0], op.preview(0)[0].shape)
     return lambda inputs: [reshaped(inputs[0])]
 
 
 @rule("Shape ShapeN Size Rank")
-def measure(site: Site) -> Outcome:
-    return list(map(site.device.whole, site.preview(*range(len(site.inputs)))))
+def measure(op: ShardedOp) -> RuleResult:
+    return list(map(op.device.whole, op.preview(*range(len(op.inputs)))))
 
 
 @rule("EnsureShape")
-def ensure_shape(site: Site) -> Outcome:
-    site.preview(0)
-    return site.inputs
+def ensure_shape(op: ShardedOp) -> RuleResult:
+    op.preview(0)
+    return op.inputs
 
 
 @rule("Transpose")
-def transpose(site: Site) -> Outcome:
-    labels = dims(site.inputs[0])
-    order = tuple(site.axis(axis, len(labels)) for axis in site.integers(1, 1))
-    return site.blockwise([labels], [order]) if tuple(sorted(order)) == labels else None
+def transpose(op: ShardedOp) -> RuleResult:
+    labels = dims(op.inputs[0])
+    order = tuple(op.axis(axis, len(labels)) for axis in op.integers(1, 1))
+    return op.blockwise([labels], [order]) if tuple(sorted(order)) == labels else None
 
 
 @rule("Pack")
-def pack(site: Site) -> Outcome:
-    labels = dims(site.inputs[0])
-    axis = site.axis(site.attrs["axis"], len(labels) + 1)
-    return site.blockwise([labels] * len(site.inputs), [(*labels[:axis], None, *labels[axis:])])
+def pack(op: ShardedOp) -> RuleResult:
+    labels = dims(op.inputs[0])
+    axis = op.axis(op.attrs["axis"], len(labels) + 1)
+    return op.blockwise([labels] * len(op.inputs), [(*labels[:axis], None, *labels[axis:])])
 
 
 @rule("Tile")
-def tile(site: Site) -> Outcome:
-    repeated = [dim for dim, times in enumerate(site.integers(1, 1)) if times != 1]
-    labels = dims(site.inputs[0], whole=repeated)
-    return site.blockwise([labels], [labels])
+def tile(op: ShardedOp) -> RuleResult:
+    repeated = [dim for dim, times in enumerate(op.integers(1, 1)) if times != 1]
+    labels = dims(op.inputs[0], whole=repeated)
+    return op.blockwise([labels], [labels])
 
 
 @rule("MatrixBandPart")
-def band_part(site: Site) -> Outcome:
-    rank = len(site.inputs[0].shape)
-    labels = dims(site.inputs[0], whole=[rank - 2, rank - 1])
-    return site.blockwise([labels], [labels])
+def band_part(op: ShardedOp) -> RuleResult:
+    rank = len(op.inputs[0].shape)
+    labels = dims(op.inputs[0], whole=[rank - 2, rank - 1])
+    return op.blockwise([labels], [labels])

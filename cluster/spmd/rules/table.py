@@ -4,21 +4,21 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from cluster.layout.labels import Labels
-from cluster.spmd.plans import Plan
+from cluster.spmd.kernel_cache import ShardedKernel
+from cluster.spmd.sharded_op import ShardedOp
 from cluster.spmd.shards import Shards
-from cluster.spmd.site import Site
 
 # A rule gives a plan where it can, since the device keeps that and asks no more. A rule that is
 # made of other ops gives the outputs, and one that does not cover the call gives None.
-Outcome: TypeAlias = Plan | list[Shards] | None
-Rule: TypeAlias = Callable[[Site], Outcome]
-RULES: dict[str, Rule] = {}
+RuleResult: TypeAlias = ShardedKernel | list[Shards] | None
+ShardingRule: TypeAlias = Callable[[ShardedOp], RuleResult]
+RULES: dict[str, ShardingRule] = {}
 
 
-def rule(names: str) -> Callable[[Rule], Rule]:
+def rule(names: str) -> Callable[[ShardingRule], ShardingRule]:
     """`names` are separated by white space."""
 
-    def register(function: Rule) -> Rule:
+    def register(function: ShardingRule) -> ShardingRule:
         RULES.update(dict.fromkeys(names.split(), function))
         return function
 

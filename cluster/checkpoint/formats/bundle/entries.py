@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from cluster.checkpoint.formats.bundle import slices
+from cluster.checkpoint.formats.bundle import tensor_slices
 from cluster.checkpoint.pieces.checksum import mask
 from cluster.checkpoint.pieces.tiling import describe, find_overlap, fits
 from cluster.core import boxes
@@ -24,7 +24,7 @@ class Form(NamedTuple):
 
 @functools.lru_cache(maxsize=1 << 12)
 def head(code: Any, shape: Shape) -> bytes:
-    return BundleEntryProto(dtype=code, shape=slices.encode_shape(shape)).SerializeToString()
+    return BundleEntryProto(dtype=code, shape=tensor_slices.encode_shape(shape)).SerializeToString()
 
 
 def place(offset: int, size: int, crc: int) -> bytes:
@@ -47,12 +47,18 @@ def form_of(code: int, shape: Shape, cuts: tuple[Box, ...], held: tuple[Shape, .
     if shape in held or 0 in shape:  # any piece of an empty tensor has all of its bytes
         return Form(b"", [(held.index(shape) if shape in held else 0, b"", head(code, shape))])
     extents = {
-        position: slices.extents_of(tuple((int(start), int(stop)) for start, stop in box), shape)
+        position: tensor_slices.extents_of(
+            tuple((int(start), int(stop)) for start, stop in box), shape
+        )
         for position, box in enumerate(cuts)
         if boxes.size_of(box)
     }
-    listed = BundleEntryProto(slices=map(slices.encode_slice, extents.values())).SerializeToString()
-    stored = [(at, slices.key_suffix(each), head(code, held[at])) for at, each in extents.items()]
+    listed = BundleEntryProto(
+        slices=map(tensor_slices.encode_slice, extents.values())
+    ).SerializeToString()
+    stored = [
+        (at, tensor_slices.key_suffix(each), head(code, held[at])) for at, each in extents.items()
+    ]
     return Form(listed and head(code, shape) + listed, stored)
 
 
@@ -61,10 +67,10 @@ class Listing:
 
     def __init__(self, encoded: bytes) -> None:
         entry = BundleEntryProto.FromString(encoded)
-        self.code, self.shape = entry.dtype, slices.decode_shape(entry.shape)
-        pieces = [slices.decode_slice(piece, self.shape) for piece in entry.slices]
+        self.code, self.shape = entry.dtype, tensor_slices.decode_shape(entry.shape)
+        pieces = [tensor_slices.decode_slice(piece, self.shape) for piece in entry.slices]
         self.boxes = [box for _, box in pieces]
-        self.suffixes = [slices.key_suffix(extents) for extents, _ in pieces]
+        self.suffixes = [tensor_slices.key_suffix(extents) for extents, _ in pieces]
         self._entry = entry
 
     @functools.cached_property

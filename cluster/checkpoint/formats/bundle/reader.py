@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from google.protobuf.message import DecodeError
 
-from cluster.checkpoint.formats.bundle import slices, strings, table, variants
+from cluster.checkpoint.formats.bundle import strings, table, tensor_slices, variants
 from cluster.checkpoint.formats.bundle.entries import Listing
 from cluster.checkpoint.formats.bundle.names import data_file, index_file, prefix_of
 from cluster.checkpoint.pieces.data_in import (
@@ -120,9 +120,9 @@ class Index:
         cut, entries = {b"": self.header}, self.entries
         for name, positions in needs.items():
             if name not in self._excerpted:  # finding a listing compares all of its pieces
-                key = slices.encode_name(name)
+                key = tensor_slices.encode_name(name)
                 listing = self._listings.get(entries[key])
-                self._excerpted[name] = key, slices.piece_stem(key), listing
+                self._excerpted[name] = key, tensor_slices.piece_stem(key), listing
             key, stem, listing = self._excerpted[name]
             if listing is None:  # it is stored whole
                 cut[key] = entries[key]
@@ -195,18 +195,18 @@ class BundleReader(Reader):
         return [self._index.path, *(data_file(self.path, shard, count) for shard in range(count))]
 
     def keys(self) -> list[str]:
-        return [slices.decode_name(key) for key in self._index.entries if key[0]]
+        return [tensor_slices.decode_name(key) for key in self._index.entries if key[0]]
 
     def shard_of(self, name: str, position: int) -> int:
         """The number of the data file with that piece. No data file is opened."""
-        key = slices.encode_name(name)
+        key = tensor_slices.encode_name(name)
         if suffixes := self._index.listing(key).suffixes:
-            key = slices.piece_stem(key) + suffixes[position]
+            key = tensor_slices.piece_stem(key) + suffixes[position]
         return self._index.entry(key).shard_id
 
     def _find(self, name: str) -> StoredTensor | None:
         try:
-            key = slices.encode_name(name)
+            key = tensor_slices.encode_name(name)
         except UnicodeEncodeError:
             return None
         if key not in self._index.entries or not key[0]:
@@ -216,7 +216,7 @@ class BundleReader(Reader):
             kind = _Kind(self._index, listing)
             if listing.boxes:
                 self._kinds[listing] = kind
-        stem = slices.piece_stem(key) if listing.boxes else key
+        stem = tensor_slices.piece_stem(key) if listing.boxes else key
         return StoredTensor(kind.info, kind.tiling, partial(kind.locate, stem))
 
 

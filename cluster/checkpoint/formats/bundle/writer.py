@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cluster.checkpoint.formats.bundle import slices
+from cluster.checkpoint.formats.bundle import tensor_slices
 from cluster.checkpoint.formats.bundle.entries import form_of, head, place
 from cluster.checkpoint.formats.bundle.reader import NATIVE_BIG_ENDIAN, encode_index
 from cluster.checkpoint.pieces.checksum import combine
@@ -195,7 +195,7 @@ class Part:
             raise InvalidArgumentError(f"cannot save tensor {names[0]!r}: {error}") from None
         if form.listing:
             self._lists.update(dict.fromkeys(stems, form.listing))
-            stems = list(map(slices.piece_stem, stems))
+            stems = list(map(tensor_slices.piece_stem, stems))
         for position, suffix, start in form.stored:
             self._keys += [stem + suffix for stem in stems]
             self._heads += [start] * len(stems)
@@ -232,10 +232,10 @@ def stored_array(name: str, value: Any) -> Array:
 
 def _key_of(name: str) -> bytes:
     try:
-        key = slices.encode_name(name) if isinstance(name, str) else b""
+        key = tensor_slices.encode_name(name) if isinstance(name, str) else b""
     except UnicodeEncodeError:
         key = b""
-    if not key or not key[0] or not (name.isascii() or slices.decode_name(key) == name):
+    if not key or not key[0] or not (name.isascii() or tensor_slices.decode_name(key) == name):
         raise InvalidArgumentError(
             f"{name!r} cannot name a tensor: use text that is not empty and does not start with NUL"
         )

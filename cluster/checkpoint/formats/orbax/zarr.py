@@ -18,7 +18,7 @@ from typing import Any
 import cramjam
 import numpy as np
 
-from cluster.checkpoint.formats.bundle.slices import check_shape
+from cluster.checkpoint.formats.bundle.tensor_slices import check_shape
 from cluster.checkpoint.pieces.checksum import crc32c
 from cluster.checkpoint.pieces.data_in import swap_bytes
 from cluster.checkpoint.pieces.tiling import Tiling

@@ -14,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
-from cluster.checkpoint.formats.bundle.slices import check_shape
+from cluster.checkpoint.formats.bundle.tensor_slices import check_shape
 from cluster.checkpoint.pieces.data_in import Extent, check_within, damaged, open_file, too_large
 from cluster.checkpoint.pieces.tiling import uncut
 from cluster.checkpoint.reader import Needs, Reader, StoredTensor, TensorInfo

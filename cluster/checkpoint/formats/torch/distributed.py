@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from cluster.checkpoint.formats.bundle.slices import check_shape
+from cluster.checkpoint.formats.bundle.tensor_slices import check_shape
 from cluster.checkpoint.formats.safetensors.reader import _is_file_name
 from cluster.checkpoint.formats.torch import archives, pickles, trees
 from cluster.checkpoint.formats.torch.contents import Contents, Entry, Piece, Pieces, entry_of

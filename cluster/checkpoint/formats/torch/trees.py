@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from cluster.checkpoint.formats.bundle.slices import check_shape
+from cluster.checkpoint.formats.bundle.tensor_slices import check_shape
 from cluster.checkpoint.formats.torch import views
 from cluster.checkpoint.formats.torch.pickles import DICT, Global, Object, Persistent, kind_of
 from cluster.checkpoint.formats.torch.ranges import FAULTS, detached

@@ -1,10 +1,10 @@
 """The process that a local Ray lives under, so that Ray ends with its driver however that dies.
 
-The keeper leads a session of its own, which a Ctrl-C at the terminal does not reach. It forks a
+The supervisor leads a session of its own, which a Ctrl-C at the terminal does not reach. It forks a
 child to start Ray and never imports Ray itself, so nothing in Ray can block the clean-up.
 
 systemd and Slurm send SIGTERM to every process at once. Ray must outlast the save that follows, so
-the keeper blocks that signal, and Ray's servers inherit the mask.
+the supervisor blocks that signal, and Ray's servers inherit the mask.
 """
 
 import ctypes
@@ -25,7 +25,7 @@ _SWEEP_SECONDS = 10.0
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def keep(serve: Callable[[], None], driver: int, folder: Path) -> None:
+def supervise(serve: Callable[[], None], driver: int, folder: Path) -> None:
     """Run `serve` in a child until it ends, `driver` dies or `STOP` comes; then end everything."""
     if sys.platform == "linux":  # adopt orphans: a container's first process may never reap them
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)

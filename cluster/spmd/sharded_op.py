@@ -11,16 +11,18 @@ from cluster.core.errors import InvalidArgumentError
 from cluster.eager import Op
 from cluster.eager.call import Call
 from cluster.layout import Layout, Sharding
-from cluster.layout.labels import Label, Labels, Operand, plan_split
+from cluster.layout.labels import Label, LabeledOperand, Labels, plan_split
 from cluster.spmd.blockwise import FLOAT32, Blockwise, Local
-from cluster.spmd.plans import Plan
+from cluster.spmd.kernel_cache import ShardedKernel
 from cluster.spmd.shards import Shards
 
 if TYPE_CHECKING:
     from cluster.spmd.device import MeshDevice
 
 
-class Site:
+class ShardedOp:
+    """One call of an op on mesh tensors, as its sharding rule sees it."""
+
     def __init__(self, device: "MeshDevice", op: Op, inputs: list[Shards]) -> None:
         self.device, self.name, self.attrs, self.inputs = device, op.name, op.attrs, inputs
         self.call, self.kernel = op.call, device.context.runner(op.call)
@@ -82,7 +84,7 @@ class Site:
         *,
         reduce: str = "sum",
         sizes: Mapping[Label, int] | None = None,
-    ) -> Plan:
+    ) -> ShardedKernel:
         """To run the kernel, or `local`, once for each distinct share. See cluster.layout.labels.
 
         An input whose labels are None, or missing at the end, is needed whole.
@@ -91,7 +93,7 @@ class Site:
         for index, shards in enumerate(self.inputs):
             labels = inputs[index] if index < len(inputs) else None
             labels = (None,) * len(shards.shape) if labels is None else labels
-            operands.append(Operand(labels, shards.shape, shards.layout.sharding))
+            operands.append(LabeledOperand(labels, shards.shape, shards.layout.sharding))
         device = self.device
         split = plan_split(
             device.mesh,

@@ -10,7 +10,7 @@ import numpy as np
 from cluster.core.dtypes import Array
 from cluster.core.errors import InvalidArgumentError, UnimplementedError
 from cluster.eager.kernels._indexing import read_int
-from cluster.eager.kernels.philox import COUNTERS_PER_SAMPLE, Stream
+from cluster.eager.kernels.philox import COUNTERS_PER_SAMPLE, PhiloxStream
 from cluster.eager.kernels.variables import Variable
 from cluster.eager.resources import Handle, ResourceManager
 from cluster.eager.table import Namespace, kernel
@@ -32,22 +32,24 @@ class _Cursor:
             return self.spent - count
 
 
-def unseeded() -> Stream:
-    return Stream(secrets.randbits(64), secrets.randbits(64))
+def unseeded() -> PhiloxStream:
+    return PhiloxStream(secrets.randbits(64), secrets.randbits(64))
 
 
-def reserve(resources: ResourceManager, name: str, seeds: tuple[int, int], count: int) -> Stream:
+def reserve(
+    resources: ResourceManager, name: str, seeds: tuple[int, int], count: int
+) -> PhiloxStream:
     """The next `count` counters of the op `name` with these seed attributes."""
     if not any(seeds):
         return unseeded()
     cursor = resources.lookup_or_create(_CONTAINER, f"{name} {seeds}", _Cursor)
-    return Stream(*seeds, cursor.reserve(count))
+    return PhiloxStream(*seeds, cursor.reserve(count))
 
 
-def from_seed(seed: Sequence[int] | Array) -> Stream:
+def from_seed(seed: Sequence[int] | Array) -> PhiloxStream:
     if np.shape(seed) != (2,):
         raise InvalidArgumentError(f"the seed must have shape (2,), not {np.shape(seed)}")
-    return Stream.scrambled(int(seed[0]), int(seed[1]))
+    return PhiloxStream.scrambled(int(seed[0]), int(seed[1]))
 
 
 def _require_philox(alg: Array) -> None:
@@ -58,21 +60,21 @@ def _require_philox(alg: Array) -> None:
         raise InvalidArgumentError(f"there is no algorithm {number}: Philox is {_PHILOX}")
 
 
-def from_key(key: Array, counter: Array, alg: Array) -> Stream:
+def from_key(key: Array, counter: Array, alg: Array) -> PhiloxStream:
     _require_philox(alg)
     if key.shape != (1,) or counter.ndim != 1 or len(counter) < 2:
         raise InvalidArgumentError(
             f"the key and counter must have shapes (1,) and (2,), not {key.shape} and "
             f"{counter.shape}"
         )
-    return Stream(int(key[0]), int(counter[1]), int(counter[0]))
+    return PhiloxStream(int(key[0]), int(counter[1]), int(counter[0]))
 
 
-def _state_of(stream: Stream) -> Array:
+def _state_of(stream: PhiloxStream) -> Array:
     return np.array([stream.low, stream.high, stream.key], np.uint64)
 
 
-def advance(resources: ResourceManager, handle: Handle, alg: Array, count: int) -> Stream:
+def advance(resources: ResourceManager, handle: Handle, alg: Array, count: int) -> PhiloxStream:
     """The next `count` counters of a variable that holds a counter's two halves, then a key."""
     _require_philox(alg)
     variable = resources.lookup(handle.container, handle.name)
@@ -86,7 +88,7 @@ def advance(resources: ResourceManager, handle: Handle, alg: Array, count: int) 
             )
         state = variable.value.copy()
         low, high, key = state[:3].view(np.uint64).tolist()
-        stream = Stream(key, high, low)
+        stream = PhiloxStream(key, high, low)
         state[:3] = _state_of(stream.skip(count % (1 << 64))).view(np.int64)
         state.setflags(write=False)
         variable.value = state

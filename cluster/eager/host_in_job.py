@@ -12,7 +12,9 @@ def _absolute(path: str) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Site:
+class HostInJob:
+    """Which host of a job a context is, and how it reaches the job's paths and TPU system."""
+
     host: int = 0
     hosts: int = 1
     path_for_writing: Callable[[str], str] = _absolute

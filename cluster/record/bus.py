@@ -28,7 +28,7 @@ def flush_period(hosts: int) -> float:
     return min(max(TICK_SECONDS, hosts / 200), 5.0)
 
 
-class EventStream:
+class EventBus:
     """Listeners hear every event in one order, one at a time, on whichever thread published it."""
 
     def __init__(self) -> None:

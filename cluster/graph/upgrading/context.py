@@ -47,7 +47,9 @@ def place_like(node: Node, model: Node) -> Node:
     return node
 
 
-class Workshop:
+class UpgradeContext:
+    """The module being upgraded, with the means to add nodes and functions to it."""
+
     def __init__(self, module: Module, tpu_only: bool, essential: set[str]) -> None:
         self.module = module
         self.essential = essential  # the main graph's nodes that the model points at

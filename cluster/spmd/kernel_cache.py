@@ -6,18 +6,18 @@ from typing import Any, TypeAlias
 from cluster.spmd.shards import Shards
 
 # From an op's inputs to its outputs. It holds no tensor, and so serves any inputs of one form.
-Plan: TypeAlias = Callable[[Sequence[Shards]], list[Shards]]
+ShardedKernel: TypeAlias = Callable[[Sequence[Shards]], list[Shards]]
 MAX_PLANS = 8192
 
 
-class Plans:
-    """A form is the inputs' shapes and shardings, and the values of those that a rule read."""
+class KernelCache:
+    """Sharded kernels, by their inputs' shapes and shardings and the values that a rule read."""
 
     def __init__(self) -> None:
-        self._plans: dict[tuple[Any, ...], Plan] = {}
+        self._plans: dict[tuple[Any, ...], ShardedKernel] = {}
         self._reads: dict[str, tuple[int, ...]] = {}  # by op, every input that its rule ever read
 
-    def find(self, op: str, setting: Hashable, inputs: Sequence[Shards]) -> Plan | None:
+    def find(self, op: str, setting: Hashable, inputs: Sequence[Shards]) -> ShardedKernel | None:
         """`setting` is all else that a plan depends on."""
         return self._plans.get(_key(setting, inputs, self._reads.get(op, ())))
 
@@ -27,7 +27,7 @@ class Plans:
         setting: Hashable,
         inputs: Sequence[Shards],
         read: Collection[int],
-        plan: Plan,
+        plan: ShardedKernel,
     ) -> None:
         if not all(inputs[index].is_whole for index in read):
             return  # a host sees only its part of the value, and would skip the gather alone
