@@ -45,15 +45,15 @@ class Installer:
         importlib.invalidate_caches()
 
     def _unpack(self, folder: str, archive: bytes) -> str:
-        """A copy that is already here is better, if it is the same: it has the data files too."""
-        with zipfile.ZipFile(io.BytesIO(archive)) as sources:
+        """A copy that is already here is better, if its code is the same: it may have more."""
+        with zipfile.ZipFile(io.BytesIO(archive)) as files:
+            code = [name for name in files.namelist() if name.endswith(".py")]
             for copy in (folder, self._shipped_by_ray):
-                if os.path.isdir(copy) and all(
-                    _holds(Path(copy, name), sources.read(name)) for name in sources.namelist()
-                ):
+                if os.path.isdir(copy) and all(_holds(Path(copy, n), files.read(n)) for n in code):
                     return copy
             place = tempfile.mkdtemp(prefix="podslice-code-", dir=self._scratch)
-            sources.extractall(place)
+            for entry in files.infolist():  # with its mode, since a program may run a script
+                os.chmod(files.extract(entry, place), entry.external_attr >> 16 & 0o777)
         return place
 
 

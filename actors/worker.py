@@ -166,7 +166,8 @@ class WorkerActor:
         self._installer.install(code)
         folder = self._installer.places.get(str(self._host.config.folder))
         if not self._started and folder is not None and os.path.isdir(folder):
-            self._started, self._host.code_folder = True, Path(folder)
+            self._started = True
+            self._host.use_code_in(Path(folder))
             os.chdir(folder)
 
     @ray.method(concurrency_group="mail", num_returns=0, enable_task_events=False)

@@ -1,8 +1,10 @@
 import re
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
+import grimp
 import numpy as np
 
 import cluster
@@ -71,3 +73,11 @@ def test_rays_private_modules_are_named_in_one_file():
     private = re.compile(r"\bray\.(_(?!_)|dashboard\b)|runtime_resources|RAY_JOB_CONFIG_JSON")
     files = [*root.glob("cluster/**/*.py"), *root.glob("actors/*.py")]
     assert [file.name for file in files if private.search(file.read_text())] == ["ray_internals.py"]
+
+
+def test_no_files_import_each_other_in_a_circle_but_for_type_checking():
+    found = grimp.build_graph(
+        "cluster", "actors", exclude_type_checking_imports=True, cache_dir=None
+    )
+    imports = {module: found.find_modules_directly_imported_by(module) for module in found.modules}
+    assert len(list(TopologicalSorter(imports).static_order())) == len(imports)

@@ -36,7 +36,9 @@ class Checkpointer:
     """Saves a state every so many steps, keeps some of them, and resumes from the latest.
 
     It keeps the last `keep`, the multiples of `keep_every`, and the best by `keep_best`, as in
-    `{"metric": "loss", "count": 2}`. Without `keep`, it keeps all.
+    `{"metric": "loss", "count": 2}`. Without `keep`, it keeps all. `may_change` names what may
+    differ from the job that wrote the directory. Outside a job there is no program and no args, so
+    to save in a job's directory, list "program" and each of its args.
 
     `group` is the processes that save together: "jax", "torch", "alone" or a job's `worker`. By
     default it is the distributed runtime that this process has joined, or else this process alone.
@@ -67,6 +69,7 @@ class Checkpointer:
 
     @property
     def directory(self) -> str:
+        """The absolute path or URL of the directory."""
         return self._spec.path
 
     def __enter__(self) -> Self:
@@ -125,10 +128,10 @@ class Checkpointer:
     ) -> tuple[int, Any]:
         """A step, and a new state of the form of `like`. By default it is the latest sound one.
 
-        That may be a snapshot, and is `(0, like)` if nothing was ever saved here. To resume, `like`
-        must take all that was saved; with a `step` or any other option it may take a part. The
-        other options are those of `checkpoint.restore`. A resume also checks that saves will be
-        possible.
+        That may be a snapshot, and is `(0, like)` if nothing was ever saved here: test for that
+        with `state is like`, since a step may be 0. A `step` that is named never falls back. To
+        resume, `like` must take all that was saved; with a `step` or any other option it may take a
+        part. The other options are those of `checkpoint.restore`.
         """
         with preparing(self._ranks):
             if not (step is None or (isinstance(step, str) and step == "best")):
@@ -144,7 +147,10 @@ class Checkpointer:
             return restored
 
     def steps(self) -> list[int]:
-        """The steps that are there, rising, once this process's own save has ended."""
+        """The steps that are there, rising, once this process's own save has ended.
+
+        It reads no tensor, so one may still prove damaged.
+        """
         self._ranks.saver.drain()
         return list(self._ranks.commit("ask", self._spec, "steps"))
 

@@ -62,7 +62,7 @@ def chaos(
             from cluster.job.chaos import plan
             from cluster.job.connection import connect
 
-            with connect(address, working_dir=config.folder):
+            with connect(address):
                 say("Run 1 of 2, undisturbed.")
                 calm = _run(file, keys, root / "undisturbed", ())
                 if len(calm.steps) < 2:

@@ -6,15 +6,16 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 from pydantic import BaseModel
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from cluster.config.problems import KeyPath, Place, Problem, brief, dotted, refusal
-from cluster.config.yaml_tree import MAX_DEPTH, Node, parse, plain
+from cluster.config.yaml_file import MAX_DEPTH, lookalike, parse
 
 MAX_VALUES = 100_000
 
 _NULL = "~|null|Null|NULL|"
 _DIGITS = "(?:[0-9]{1,3}(?:_[0-9]{3}){1,99}|[0-9]{1,400})"
-# YAML 1.2's core schema, and 1_000. Anything else is text.
+# YAML 1.2's core schema, and 1_000. Anything else is text, also ruamel's dates and its 2024_01_05.
 _SCALARS: tuple[tuple[str, Callable[[str], object]], ...] = (
     (_NULL, lambda text: None),
     ("true|True|TRUE", lambda text: True),
@@ -24,6 +25,9 @@ _SCALARS: tuple[tuple[str, Callable[[str], object]], ...] = (
     (rf"[-+]?(\.[0-9]+|{_DIGITS}(\.[0-9]*)?)([eE][-+]?[0-9]+)?", float),
     (r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)", lambda text: float(text.replace(".", ""))),
 )
+_YAML_TAG = "tag:yaml.org,2002:"
+_TAGS = {f"{_YAML_TAG}{name}" for name in ("str", "map", "seq")}
+_COLON = re.compile(r"\s*:")
 DIRECTORY: KeyPath = ("checkpoints", "directory")
 OUTPUT: KeyPath = ("output",)
 FOLDERS = (DIRECTORY, OUTPUT)
@@ -52,15 +56,17 @@ class Document:
         self._places: dict[KeyPath, Place] = {(): origin}
         self._values = 0
 
-    def read_yaml(self, text: str) -> None:
-        root = parse(text, self._places[()])
-        if root is None:
+    def read_yaml(self, content: bytes) -> None:
+        file = self._places[()]
+        if (root := parse(content, file)) is None:
             return
-        if root.kind != "mapping":
-            found = "a list" if root.kind == "list" else brief(root.text)
+        if not isinstance(root, MappingNode):
+            found = "a list" if isinstance(root, SequenceNode) else brief(root.value)
             reason = f"expected lines of KEY: VALUE, with a space after the colon, not {found}"
-            raise refusal(Problem(root.place, reason))
-        self.data = self._value(root, ())
+            raise refusal(
+                Problem(_at(root, file), (_is_plain(root) and lookalike(root.value)) or reason)
+            )
+        self.data = self._value(root, (), file)
 
     def copy(self) -> "Document":
         twin = copy.copy(self)
@@ -130,67 +136,111 @@ class Document:
         # Only brackets and quotes make it YAML, so that "a: b" and "a #b" stay whole.
         if _is_verbatim(path) or not typed:
             return typed
-        node = parse(typed, place) if typed.lstrip().startswith(tuple("[{\"'")) else None
-        return self._value(node or plain(typed.strip(), place), path)
+        if typed.lstrip().startswith(tuple("[{\"'")) and (node := parse(typed, place)):
+            return self._value(node, path, place)
+        return _resolve(_checked(typed.strip(), place), path)
 
-    def _value(self, node: Node, path: KeyPath) -> Any:
-        self._count(node, len(path))
-        if node.kind == "mapping":
+    def _value(self, node: Node, path: KeyPath, source: Place) -> Any:
+        self._admit(node, len(path), source)
+        if isinstance(node, MappingNode):
             mapping = {}
-            for key, (place, child) in self._entries(node, path, len(path)).items():
+            for key, (place, child) in self._entries(node, path, len(path), source).items():
                 self._places[(*path, key)] = place
-                mapping[key] = self._value(child, (*path, key))
+                mapping[key] = self._value(child, (*path, key), source)
             return mapping
-        if node.kind == "list":
-            return [self._value(child, (*path, i)) for i, child in enumerate(node.children)]
-        if node.kind == "quoted":
-            return node.text
-        return _resolve(node.text, path)
+        if isinstance(node, SequenceNode):
+            return [self._value(child, (*path, i), source) for i, child in enumerate(node.value)]
+        return _resolve(_text(node, source), path) if _is_plain(node) else _text(node, source)
 
-    def _entries(self, node: Node, path: KeyPath, depth: int) -> dict[Hashable, tuple[Place, Node]]:
-        """A mapping's entries, with merge keys expanded where they stand."""
+    def _entries(
+        self, node: MappingNode, path: KeyPath, depth: int, source: Place
+    ) -> dict[Hashable, tuple[Place, Node]]:
+        """A mapping's entries. Merges are expanded in place, since a mesh's axes have an order."""
         entries: dict[Hashable, tuple[Place, Node]] = {}
         written: dict[Hashable, Place] = {}
-        for key_node, child in zip(node.children[::2], node.children[1::2], strict=True):
-            self._count(key_node, depth)
-            if key_node.kind == "plain" and key_node.text == "<<":
-                for source in self._merged(child, depth):
-                    for key, entry in self._entries(source, path, depth + 1).items():
+        for key_node, child in node.value:
+            self._admit(key_node, depth, source)
+            if _is_plain(key_node) and key_node.value == "<<":
+                for merged in self._merged(child, depth, source):
+                    for key, entry in self._entries(merged, path, depth + 1, source).items():
                         entries.setdefault(key, entry)
                 continue
-            key = _key(key_node, path)
+            key, place = _key(key_node, path, source), _at(key_node, source)
+            if node.flow_style and _is_plain(child) and not child.value:
+                _require_colon(key_node, place)
             if key in written:
                 first = f", first on line {written[key].line}" if written[key].line else ""
                 reason = f"this key is repeated{first}; keep one of them"
-                self.problems.append(Problem(key_node.place, reason, (*path, key)))
-            written.setdefault(key, key_node.place)
-            entries[key] = (key_node.place, child)
+                self.problems.append(Problem(place, reason, (*path, key)))
+            written.setdefault(key, place)
+            entries[key] = (place, child)
         return entries
 
-    def _merged(self, node: Node, depth: int) -> Iterator[Node]:
-        for source in node.children if node.kind == "list" else [node]:
-            self._count(source, depth)
-            if source.kind != "mapping":
-                raise refusal(Problem(source.place, "<< merges mappings, as in <<: *defaults"))
-            yield source
+    def _merged(self, node: Node, depth: int, source: Place) -> Iterator[MappingNode]:
+        for merged in node.value if isinstance(node, SequenceNode) else [node]:
+            self._admit(merged, depth, source)
+            if not isinstance(merged, MappingNode):
+                reason = "<< merges mappings, as in <<: *defaults"
+                raise refusal(Problem(_at(merged, source), reason))
+            yield merged
 
-    def _count(self, node: Node, depth: int) -> None:
+    def _admit(self, node: Node, depth: int, source: Place) -> None:
+        """Counts a node towards the limits, and refuses its tag."""
         self._values += 1
         if self._values > MAX_VALUES or depth > MAX_DEPTH:
             reason = (
                 f"with aliases expanded, a launch file has at most {MAX_VALUES:,} keys and "
                 f"values, nested at most {MAX_DEPTH} deep"
             )
-            raise refusal(Problem(node.place, reason))
+            raise refusal(Problem(_at(node, source), reason))
+        if _has_tag(node) and node.tag not in _TAGS:
+            reason = f"the tag {node.tag} is not supported; remove it, or quote the value"
+            raise refusal(Problem(_at(node, source), reason))
 
 
-def _key(node: Node, path: KeyPath) -> Hashable:
-    if node.kind in ("list", "mapping"):
+def _at(node: Node, source: Place) -> Place:
+    return source.at(node.start_mark.line + 1)
+
+
+def _has_tag(node: Node) -> bool:
+    """One that was typed. ruamel gives every other node a tag of YAML's, with no handle."""
+    return node.ctag.handle is not None or not str(node.tag).startswith(_YAML_TAG)
+
+
+def _is_plain(node: Node) -> bool:
+    return isinstance(node, ScalarNode) and not node.style and not _has_tag(node)
+
+
+def _text(node: Node, source: Place) -> str:
+    if _is_plain(node):
+        return _checked(node.value, _at(node, source))
+    # JSON escapes a character beyond U+FFFF as two halves.
+    return str(node.value).encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+
+
+def _checked(unquoted: str, place: Place) -> str:
+    if reason := lookalike(unquoted):
+        raise refusal(Problem(place, reason))
+    return unquoted
+
+
+def _require_colon(key: Node, place: Place) -> None:
+    """YAML reads {steps:200} and {rate: 0,5} as keys that have no value."""
+    if not _COLON.match(key.end_mark.buffer, key.end_mark.pointer):
+        reason = (
+            f"{brief(key.value)} has no value; write KEY: VALUE with a space after the "
+            "colon, decimals with a point, and text that has commas in quotes"
+        )
+        raise refusal(Problem(place, reason))
+
+
+def _key(node: Node, path: KeyPath, source: Place) -> Hashable:
+    if not isinstance(node, ScalarNode):
         reason = "a key cannot be a list or a mapping; quote text that has brackets"
-        raise refusal(Problem(node.place, reason))
+        raise refusal(Problem(_at(node, source), reason))
     # Only a mapping that is handed to the program, such as {1000: 0.1}, has keys that are not text.
-    is_users_own = node.kind == "plain" and len(path) > 1 and path[0] == "args"
-    return _resolve(node.text) if is_users_own else node.text
+    is_users_own = _is_plain(node) and len(path) > 1 and path[0] == "args"
+    return _resolve(_text(node, source)) if is_users_own else _text(node, source)
 
 
 def _split_key(key: str) -> tuple[str, ...]:

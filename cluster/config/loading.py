@@ -18,7 +18,7 @@ from cluster.config.problems import MAX_SHOWN, ConfigError, KeyPath, Place, Prob
 from cluster.config.references import Reference
 from cluster.config.templates import Expansion, Scope
 from cluster.config.values import folder_safe
-from cluster.config.yaml_tree import read_text
+from cluster.config.yaml_file import read_file
 from cluster.core.errors import InvalidArgumentError, NotFoundError
 
 ConfigSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | JobConfig
@@ -101,7 +101,7 @@ def _open(source: object) -> tuple[Document, Origin]:
     place = Place(os.fspath(source))
     path = Path(os.path.expanduser(source))
     document = Document(place)
-    document.read_yaml(read_text(path, place))
+    document.read_yaml(read_file(path, place))
     folder = path.absolute().parent.resolve()
     name = folder_safe(naming.default_name(path, folder))
     return document, Origin(folder, name, dict.fromkeys(FOLDERS, folder / path.name))

@@ -21,7 +21,7 @@ _UNKNOWN_FIELD = "has no field named"
 
 def to_binary(content: bytes, kind: type[Message], path: str) -> bytes:
     """Fields that podslice does not know have no number, so they are skipped with a warning."""
-    text = _as_ascii(content, path)
+    text = _as_ascii(content)
     try:
         try:
             return _parse(text, kind, lenient=False)
@@ -38,7 +38,9 @@ def to_binary(content: bytes, kind: type[Message], path: str) -> bytes:
             )
             return binary
     except (text_format.ParseError, ValueError) as error:
-        raise DataLossError(f"{path} is not a {kind.__name__} in text: {_brief(error)}") from None
+        raise DataLossError(
+            f"{path} is not a {kind.__name__} in UTF-8 text: {_brief(error)}"
+        ) from None
     except (RecursionError, EncodeError):
         raise ResourceExhaustedError(f"{path} nests more than {MAX_NESTING} deep") from None
 
@@ -55,12 +57,7 @@ def to_text(message: Message, path: str) -> bytes:
     return text_format.MessageToString(message, descriptor_pool=DescriptorPool()).encode()
 
 
-def _as_ascii(content: bytes, path: str) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        try:
-            content = content.decode("utf-16").encode()
-        except UnicodeError as error:
-            raise DataLossError(f"{path} is damaged: {error}") from None
+def _as_ascii(content: bytes) -> str:
     # Bytes in quotes need not be UTF-8, and as escapes they reach the parser unchanged.
     escaped = _NOT_ASCII.sub(lambda m: b"\\%03o" % m[0][0], content.removeprefix(codecs.BOM_UTF8))
     return b"\n".join(escaped.splitlines()).decode()

@@ -1,7 +1,6 @@
 """Which Ray a driver uses. All jobs of one process share one connection."""
 
 import ipaddress
-import logging
 import os
 import socket
 import tempfile
@@ -10,20 +9,17 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
 from cluster.core import ray_internals
 from cluster.core.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
-    ResourceExhaustedError,
     UnavailableError,
 )
 from cluster.job import local_ray, submit_files
 
 _PROBE_SECONDS = 5.0
-_MOST_BYTES_UNASKED = 100 * 2**20
 TOKEN_CURE = (
     "Put the cluster's token in RAY_AUTH_TOKEN or ~/.ray/auth_token; "
     "`ray get-auth-token` prints it on the head. "
@@ -62,7 +58,7 @@ _shared: _Shared | None = None
 
 
 @contextmanager
-def connect(address: str | None = None, *, working_dir: Path | None = None) -> Iterator[Connection]:
+def connect(address: str | None = None) -> Iterator[Connection]:
     """Use the initialized Ray; else join the one at `address`, RAY_ADDRESS or this machine's head;
     else start a private one. The address "local" always asks for a private one.
     """
@@ -70,7 +66,7 @@ def connect(address: str | None = None, *, working_dir: Path | None = None) -> I
     with _lock:
         if _shared is None:
             with ExitStack() as cleanup:
-                connection = _open(address, working_dir, cleanup)
+                connection = _open(address, cleanup)
                 _shared = _Shared(connection, cleanup.pop_all())
         else:
             _check_same_ray(_shared, address)
@@ -100,7 +96,7 @@ def _check_same_ray(shared: _Shared, address: str | None) -> None:
         )
 
 
-def _open(address: str | None, working_dir: Path | None, cleanup: ExitStack) -> Connection:
+def _open(address: str | None, cleanup: ExitStack) -> Connection:
     import ray
 
     if ray.is_initialized():
@@ -117,28 +113,16 @@ def _open(address: str | None, working_dir: Path | None, cleanup: ExitStack) -> 
     cleanup.callback(ray.shutdown)
     try:
         with tempfile.TemporaryDirectory(prefix="podslice-code-") as staging:
-            code = None if in_ray_job() else _code_to_ship(working_dir, Path(staging))
+            # A worker needs podslice to start at all. It then gets the user's code from `Shipper`.
+            code = (
+                None if in_ray_job() else {"py_modules": submit_files.stage_podslice(Path(staging))}
+            )
             ray_internals.join(target.address, on_loopback=on_loopback, runtime_env=code)
     except ray.exceptions.AuthenticationError:
         raise target.failed("its token is missing or wrong", TOKEN_CURE) from None
     except (ConnectionError, RuntimeError) as error:
         raise target.failed(str(error.__cause__ or error).strip().rstrip(".")) from None
     return Connection(target.address)
-
-
-def _code_to_ship(working_dir: Path | None, staging: Path) -> dict[str, Any]:
-    """Nodes may join later, so what any of them could lack goes along; Ray caches it by content."""
-    runtime_env: dict[str, Any] = {"py_modules": submit_files.stage_podslice(staging)}
-    if working_dir is not None:
-        folder = working_dir.absolute()
-        try:
-            if files := submit_files.list_files(
-                folder, submit_files.CHECKPOINT_FILES, _MOST_BYTES_UNASKED
-            ):
-                runtime_env["working_dir"] = submit_files.pack(folder, files, staging)
-        except (ResourceExhaustedError, OSError) as error:
-            logging.getLogger("podslice").warning("Going on without shipping the folder: %s", error)
-    return runtime_env
 
 
 def _choose(address: str | None) -> _Target | None:

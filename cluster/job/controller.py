@@ -111,8 +111,7 @@ class Controller(RayGang):
         super().__init__(name, Shipper(str(config.folder), bool(config.program), []), config)
         with ExitStack() as cleanup:
             cleanup.callback(self._closed.set)
-            working_dir = config.folder if config.program else None
-            self._connection = cleanup.enter_context(connect(address, working_dir=working_dir))
+            self._connection = cleanup.enter_context(connect(address))
             self._head = ray.get_runtime_context().gcs_address
             self._status = cleanup.enter_context(
                 closing(StatusFile(logs_folder(), telemetry.status))

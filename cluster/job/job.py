@@ -64,10 +64,12 @@ class Job:
 
     @property
     def mesh(self) -> Mesh:
+        """The mesh of the present attempt."""
         return HostConfig.of(self.config).mesh()
 
     @property
     def topology(self) -> Topology:
+        """Where the present attempt's devices lie."""
         if self.config.host_count not in self._topologies:
             topology = self.initialize()
             self._topologies[topology.num_tasks] = topology
@@ -92,7 +94,10 @@ class Job:
         return Topology.from_bytes(self._open().initialize())
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
-        """Call `function(worker, ...)` on every host, and return the results by host."""
+        """Calls `function(worker, ...)` on every host, and returns the results by host.
+
+        Return arrays, not tensors. After a restart the function runs again from its top.
+        """
         if not callable(function):
             raise InvalidArgumentError(f"job.run takes a function of a worker, not {function!r}")
         return self._run_users(work.call, function, args, kwargs)
@@ -135,7 +140,10 @@ class Job:
         cast: bool = False,
         missing: Missing = "error",
     ) -> None:
-        """Make a named variable of every tensor there. No variable changes if this fails."""
+        """Makes a named variable of every tensor there. No variable changes if this fails.
+
+        The options are those of `Worker.restore`.
+        """
         source = (self._paths().for_reading(path),)
         options = {"sharding": sharding, "rename": rename, "cast": cast, "missing": missing}
         self._everywhere(partial(work.call, Worker.restore, source, options))

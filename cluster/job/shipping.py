@@ -2,13 +2,15 @@
 
 import inspect
 import io
+import logging
 import os
 import site
 import sys
 import sysconfig
 import threading
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
@@ -21,14 +23,21 @@ from actors.code import Code
 from cluster.core import wording
 from cluster.core.callers import is_own_file
 from cluster.core.errors import InvalidArgumentError, ResourceExhaustedError
+from cluster.job.connection import in_ray_job
+from cluster.job.submit_files import CHECKPOINT_FILES, list_files
 
+log = logging.getLogger("podslice")
 MOST_SOURCE_BYTES = 100 * 10**6
+MOST_DATA_BYTES = 100 << 20
 MOST_FOLDERS = 50_000
 _pickling = threading.Lock()
 
 
 class Shipper:
-    """Hosts on the driver's node import from its folders; others get the `.py` files in them."""
+    """Ships the user's folders to the hosts that are not on the driver's node.
+
+    They get the `.py` files of each, and of a program's folder the other files too.
+    """
 
     def __init__(self, launch_folder: str, has_program: bool, nodes: Sequence[str]) -> None:
         self._launch_folder, self._has_program = launch_folder, has_program
@@ -61,9 +70,19 @@ class Shipper:
         if self.nodes - {node}:
             used = _folders_in_use() | ({self._launch_folder} if self._has_program else set())
             for folder in used.intersection(folders) - self._archives.keys():
-                self._archives[folder] = ray.put(_zip_sources(Path(folder)))
+                self._archives[folder] = ray.put(_zip(Path(folder), self._data_in(folder)))
         self._code = Code(node, tuple(folders), dict(self._archives))
         return self._code
+
+    def _data_in(self, folder: str) -> Collection[Path]:
+        """In a Ray job, the job server has brought these to every node."""
+        if folder != self._launch_folder or not self._has_program or in_ray_job():
+            return ()
+        try:
+            return list_files(Path(folder), CHECKPOINT_FILES, MOST_DATA_BYTES)
+        except (ResourceExhaustedError, OSError) as error:
+            log.warning("Going on with only the folder's .py files: %s", error)
+            return ()
 
 
 def put_work(work: Any) -> Any:
@@ -139,7 +158,7 @@ def _installed() -> tuple[str, ...]:
     return tuple(os.path.join(folder, "") for folder in folders)
 
 
-def _zip_sources(root: Path) -> bytes:
+def _zip(root: Path, data: Collection[Path]) -> bytes:
     archive, size = io.BytesIO(), 0
     with zipfile.ZipFile(archive, "w", strict_timestamps=False) as sources:
         for visited, (folder, subfolders, files) in enumerate(os.walk(root)):
@@ -157,4 +176,7 @@ def _zip_sources(root: Path) -> bytes:
                     f"{wording.byte_size(MOST_SOURCE_BYTES)} of .py files and {MOST_FOLDERS:,} "
                     "folders): keep the program in a folder of its own"
                 )
+        for name in sorted(set(data) - set(map(Path, sources.namelist()))):
+            with suppress(FileNotFoundError):  # such as a file of a save that is under way
+                sources.write(root / name, name)
     return archive.getvalue()

@@ -211,6 +211,10 @@ class Host(VirtualChips):
             )
         return device
 
+    def use_code_in(self, folder: Path) -> None:
+        """What is newer there from now on, the program has written."""
+        self.code_folder, self._born = folder, time.time()
+
     def load(self, reference: str) -> Any:
         """What `file.py:name` or `package.module:name` in the launch file stands for."""
         return load_reference(reference, Path(self.code_folder))
@@ -247,7 +251,7 @@ class Host(VirtualChips):
             self._close_saves(run.number, "the job is over")
         if self._worker is not None:
             self._worker.context.close()
-        if left := files_left(Path(self.code_folder), self._born):
+        if left := files_left(Path(self.code_folder), self.config.folder, self._born):
             self._journal.tell(left)
 
     def deliver(self, message: Message) -> None:

@@ -10,8 +10,9 @@ from cluster.record.events import FilesLeft
 MOST_NAMED = 10
 
 
-def files_left(folder: Path, since: float) -> FilesLeft | None:
-    if ray_internals.inside_code_copy(str(folder)) is None:
+def files_left(folder: Path, original: Path, since: float) -> FilesLeft | None:
+    """`folder` is this host's copy of the driver's `original`, or that itself."""
+    if folder == original and ray_internals.inside_code_copy(str(folder)) is None:
         return None
     names = []
     for parent, folders, files in os.walk(folder):

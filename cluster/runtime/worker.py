@@ -38,7 +38,13 @@ if TYPE_CHECKING:
 
 
 class Worker(HostCollectives):
-    """One host's view of the job. Every host calls the collective methods, in the same order."""
+    """One host's view of a job: the first argument of every program.
+
+    Every host calls the collective methods, in the same order. Its attributes are `index` and
+    `count` (of hosts), `slice_index` and `slice_count`, `topology`, `mesh`, the eager `context`,
+    in which the mesh is the device `MESH:0`, and `variables`, the named variables, which last as
+    long as the workers.
+    """
 
     def __init__(
         self,
@@ -60,7 +66,7 @@ class Worker(HostCollectives):
 
     @property
     def checkpoints(self) -> Checkpointer:
-        """Of the launch file's `checkpoints.directory`."""
+        """The `Checkpointer` that the launch file's `checkpoints` keys describe. The job closes it."""
         if self._checkpoints is None:
             raise FailedPreconditionError(
                 "this job has no checkpoint directory: add `checkpoints: {directory: runs/NAME}` "
@@ -98,7 +104,9 @@ class Worker(HostCollectives):
         """Make a named variable, replacing any that an earlier run left under that name.
 
         `initial` is the whole array, a tensor, or a function from a block's slices to its array.
-        A function needs `shape` and `dtype`, and lets a variable outgrow one host.
+        A function needs `shape` and `dtype`, and lets a variable outgrow one host. Without
+        `sharding`, a mesh tensor keeps its layout and anything else is replicated. The variable has
+        `.value` and `.assign(value)`. The same name twice in one run is an error.
         """
         declared = self._current.get().declared
         if name in declared:
@@ -133,7 +141,7 @@ class Worker(HostCollectives):
         return self._device.distribute(value, sharding)
 
     def distribute_local(self, part: Any, sharding: Sequence[str | None]) -> Tensor:
-        """A mesh tensor from the part of it that this host holds. Collective."""
+        """A mesh tensor from this host's blocks of it, side by side in rising order. Collective."""
         return from_local_parts(self._device, part, sharding)
 
     def save(self, prefix: PathLike, state: Any = None) -> SaveReport:

@@ -12,7 +12,6 @@ from typer.testing import CliRunner
 
 from cluster import checkpoint, errors
 from cluster.checkpoint.formats import foreign
-from cluster.checkpoint.formats.foreign import describe_foreign
 from cluster.cli.app import app
 from cluster.storage.posix import LocalDisk
 
@@ -54,7 +53,7 @@ def lay_out(folder, files):
 @pytest.mark.parametrize(("files", "path", "words"), FOREIGN)
 def test_each_format_is_named(tmp_path, files, path, words):
     lay_out(tmp_path, files)
-    assert words in describe_foreign(str(tmp_path / path))
+    assert words in foreign.find_foreign(str(tmp_path / path)).kind
 
 
 @pytest.mark.parametrize(
@@ -68,18 +67,18 @@ def test_each_format_is_named(tmp_path, files, path, words):
 )
 def test_other_files_are_not_foreign(tmp_path, files):
     lay_out(tmp_path, files)
-    assert describe_foreign(str(tmp_path)) is None
-    assert describe_foreign(str(tmp_path / "absent.pt")) is None
+    assert foreign.find_foreign(str(tmp_path)) is None
+    assert foreign.find_foreign(str(tmp_path / "absent.pt")) is None
 
 
 def test_a_large_directory_takes_few_listings(tmp_path, monkeypatch):
     lay_out(tmp_path, [f"log-{n}/events/a" for n in range(200)])
     listed, names_in = [], LocalDisk.names_in
     monkeypatch.setattr(LocalDisk, "names_in", lambda *a: listed.append(a) or names_in(*a))
-    assert describe_foreign(str(tmp_path)) is None
+    assert foreign.find_foreign(str(tmp_path)) is None
     assert len(listed) <= foreign.MAX_LISTINGS + 1
     lay_out(tmp_path, RUN)
-    assert describe_foreign(str(tmp_path)) == "an Orbax checkpoint (in 500)"
+    assert foreign.find_foreign(str(tmp_path)).kind == "an Orbax checkpoint (in 500)"
 
 
 @settings(derandomize=True, deadline=None, max_examples=60, database=None)
@@ -87,7 +86,7 @@ def test_a_large_directory_takes_few_listings(tmp_path, monkeypatch):
 def test_arbitrary_bytes_are_not_pytorchs(tmp_path_factory, start, rest):
     file = tmp_path_factory.getbasetemp() / "arbitrary.bin"
     file.write_bytes(start + rest)
-    assert describe_foreign(str(file)) is None
+    assert foreign.find_foreign(str(file)) is None
 
 
 @pytest.mark.parametrize(("files", "path", "words"), FOREIGN[2:])

@@ -83,7 +83,7 @@ def test_default_name(tmp_path, file, name, job_name):
     assert load_config(config, ["hosts=2"]).folder == path.parent.resolve()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\r\n", "\r"])
 def test_files_as_editors_save_them(load, encoding, newline):
     assert load(FULL.replace("\n", newline).encode(encoding)) == load(FULL)
@@ -126,6 +126,11 @@ def test_anchors_and_merges(load):
     config = load(text, "args.c.x=9")
     assert config.args == {"a": {"x": 1, "y": 2}, "b": {"x": 1, "y": 3}, "c": {"x": 9, "y": 2}}
     assert config.env == {"x": "1", "y": "2"}
+
+
+def test_merged_axes_keep_their_place(load):
+    config = load("args: {first: &first {data: 1}}\nmesh: {<<: *first, model: 1}")
+    assert list(config.mesh) == ["data", "model"]
 
 
 def test_overrides_reach_nested_keys_and_leave_the_source_alone():
@@ -198,7 +203,11 @@ BOMB = "args:\n  a0: &a0 {x: 1}\n" + "".join(
         ("args: {a: 1\nhosts: 2", 1, "closing bracket"),
         ("name: 'a\nhosts: 2", 1, "close the quote"),
         ("args: !!python/object:os.system x", 1, "not supported"),
-        ("args: &a {b: *a}", 1, "no anchor"),
+        ("args: {b: *a}", 1, "no anchor"),
+        ("args: &a {b: *a}", 1, "aliases expanded"),
+        ("hosts: !!int 2", 1, "not supported"),
+        ("name: é\nhosts: 1\x1a", 2, "control character"),
+        ("hosts: 1".encode("utf-32"), 1, "save the file as UTF-8"),
         ("hosts: 1\n---\nhosts: 2", 3, "second document"),
         ("```yaml\nhosts: 1\n```", 1, "Markdown fence"),
         ("- hosts: 1", 1, "not a list"),

@@ -63,7 +63,6 @@ def model(folder="model [é]", meta=META, value=1.0):
     [
         pytest.param(codecs.BOM_UTF8 + GRAPH.replace("\n", "\r\n").encode(), id="bom-and-crlf"),
         pytest.param(GRAPH.replace("\n", "\r").encode(), id="cr"),
-        pytest.param(GRAPH.encode("utf-16"), id="utf-16"),
         pytest.param(b"# caf\xe9\n" + GRAPH.encode(), id="latin-1-comment"),
     ],
 )
@@ -71,6 +70,11 @@ def test_text_as_editors_save_it(content):
     clean = graph.load(written("clean.pbtxt", GRAPH)).graph_def
     assert clean.node[0].attr["value"].tensor.string_val == ["é\1".encode()]
     assert graph.load(written("g.pbtxt", content)).graph_def == clean
+
+
+def test_text_in_another_encoding_is_told_so():
+    with pytest.raises(errors.DataLossError, match="in UTF-8 text"):
+        graph.load(written("g.pbtxt", GRAPH.encode("utf-16")))
 
 
 @pytest.mark.parametrize("name", ["g.pb", "g.pbtxt", "g.meta", "g.meta.txt", "g"])

@@ -58,9 +58,9 @@ def test_bad_addresses_name_their_origin_and_cure(run_python, tmp_path, dead_add
         assert all(word in line for word in words), line
 
 
-def test_joining_a_running_head(run_python, tmp_path):
+def test_joining_a_running_head(run_python):
     script = """
-        import os, pathlib, sys
+        import os, sys
         import ray
         from cluster.core.errors import UnavailableError
         from cluster.core import ray_internals
@@ -80,14 +80,13 @@ def test_joining_a_running_head(run_python, tmp_path):
         @ray.remote
         def look():
             import cluster
-            return cluster.__file__, sorted(os.listdir())
+            return cluster.__file__
 
-        with connect(working_dir=pathlib.Path("project")) as outer:
+        with connect() as outer:
             with connect():
                 assert not outer.is_private
-            package, files = ray.get(look.remote())
+            package = ray.get(look.remote())
             assert package.startswith(sys.argv[1]), package
-            assert files == ["data.txt"], files
         assert not ray.is_initialized()
 
         ray_internals.join(os.environ["RAY_ADDRESS"], on_loopback=True)
@@ -95,8 +94,5 @@ def test_joining_a_running_head(run_python, tmp_path):
             assert not theirs.is_private
         assert ray.is_initialized()
     """
-    (tmp_path / "project").mkdir()
-    for name in ("data.txt", "ckpt-1.index"):
-        (tmp_path / "project" / name).write_text("1")
     with LocalRay(num_cpus=1) as head:
         run_python(script, head.folder, env=head.env)

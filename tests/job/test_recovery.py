@@ -13,8 +13,10 @@ import pytest
 
 from cluster import checkpoint, errors
 from cluster.checkpoint.commit import fence as fences
+from cluster.job.services import Services
 from cluster.runtime.activity import Activity
 from cluster.runtime.hangs import HangDetector
+from cluster.storage.locks import FileLock
 
 LISTENER = """
 import time
@@ -144,3 +146,19 @@ def test_the_driver_waits_out_a_commit_that_has_begun(tmp_path):
         ending.join(0.3)
         assert ending.is_alive()
     ending.join()
+
+
+def test_a_real_jobs_commits_need_the_drivers_lock(podslice_job, monkeypatch, tmp_path):
+    made, new_fence = [], Services.new_fence
+    monkeypatch.setattr(
+        Services, "new_fence", lambda self: made.append(new_fence(self)) or made[-1]
+    )
+    job = podslice_job(restarts=1)
+    os.kill(job.run(lambda _: os.getpid())[0], signal.SIGKILL)
+    job.run(lambda worker: worker.save(tmp_path / "ckpt", {"w": np.ones(4)}))
+    assert [FileLock.is_held(fence.path) for fence in made] == [False, True]
+
+    made[1].close()  # as the driver's death would
+    with pytest.raises(errors.FailedPreconditionError, match="have been replaced"):
+        job.run(lambda worker: worker.save(tmp_path / "ckpt", {"w": np.zeros(4)}))
+    assert checkpoint.open(tmp_path / "ckpt").read("w").tolist() == [1] * 4

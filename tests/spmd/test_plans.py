@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from cluster import ops
+from cluster.spmd import kernel_cache
 from cluster.spmd.rules import RULES
 
 X = np.arange(16, dtype=np.float32).reshape(4, 4)

@@ -37,6 +37,7 @@ class SaveHandle:
         self._last_try = threading.Event()
 
     def done(self) -> bool:
+        """Whether the save has ended, well or not."""
         return self._future.done()
 
     def result(self) -> SaveReport:

@@ -58,10 +58,6 @@ def find_foreign(path: str) -> Foreign | None:
     return Foreign("a PyTorch file (torch.save)", path) if search.is_torch_file(path) else None
 
 
-def describe_foreign(path: str) -> str | None:
-    return found.kind if (found := find_foreign(path)) else None
-
-
 def is_torch_file(path: str) -> bool:
     """Whether `path` has a name that PyTorch's users give, and holds what torch.save writes."""
     return path.endswith(_TORCH_SUFFIXES + _SHARED_SUFFIXES) and _Search().is_torch_file(path)

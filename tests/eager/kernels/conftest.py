@@ -8,6 +8,8 @@ KERNEL_TRIALS sets the number of calls for a longer search.
 import inspect
 import os
 import random
+from itertools import cycle
+from operator import methodcaller
 
 import ml_dtypes
 import numpy as np
@@ -19,6 +21,8 @@ from cluster.eager.context import Context
 from cluster.eager.table import row_of
 
 TRIALS = int(os.environ.get("KERNEL_TRIALS", "60"))
+# By kind, the dtypes that hold the drawn values exactly. The 16-bit floats take float32.
+WIDER = dict.fromkeys("biu", (np.int64, np.int32, np.float64)) | {"c": (np.complex128,), "O": ()}
 
 
 class Draw(random.Random):
@@ -79,7 +83,31 @@ def nested(function, inputs):
 
 
 def run_tensorflow(op, inputs, attrs):
-    """The outputs or the error's name. None where TensorFlow has no kernel for the dtype."""
+    """The outputs or the error's name. A dtype that TensorFlow has no kernel for is widened."""
+    if (expected := run_raw_op(op, inputs, attrs)) is not None:
+        return expected
+    signature = row_of(op).signature
+    typed = [(arg.type_attr, value) for arg, value in zip(signature.inputs, inputs, strict=True)]
+    for attr, dtype in {a: np.asarray(first(v)).dtype for a, v in typed if a}.items():
+        for wide in WIDER.get(dtype.kind, (np.float32,)):
+            cast = methodcaller("astype", wide)
+            widened = [nested(cast, [value])[0] if a == attr else value for a, value in typed]
+            expected = run_raw_op(op, widened, attrs)
+            if isinstance(expected, str):
+                return expected
+            if expected is not None:
+                args = cycle(signature.outputs)  # an op with a list of outputs has no other
+                pairs = zip(expected, args, strict=False)
+                return [x.astype(dtype) if arg.type_attr == attr else x for x, arg in pairs]
+    raise AssertionError(f"no reference for {op} of {nested(lambda x: x.dtype, inputs)}, {attrs}")
+
+
+def first(value):
+    return value[0] if isinstance(value, list) else value
+
+
+def run_raw_op(op, inputs, attrs):
+    """None where TensorFlow has no kernel for the dtype."""
     import tensorflow as tf
 
     # tf.raw_ops renames a few arguments.
