@@ -1,4 +1,4 @@
-"""Functions of tensors, with NumPy's names, and their gradients. See docs/ops.md."""
+"""Functions of tensors, with NumPy's names, and their gradients. See docs/reference/ops.md."""
 
 from cluster.eager.functions.creation import (
     arange,

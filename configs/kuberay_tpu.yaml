@@ -2,7 +2,7 @@
 # manifest, not a launch file, and it has not been applied to a cluster.
 #
 # Replace YOUR_IMAGE and YOUR_BUCKET, then: kubectl apply -f configs/kuberay_tpu.yaml
-# docs/accelerators.md says what the image and the cluster need.
+# docs/guides/kubernetes.md says what the image and the cluster need.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:

@@ -1,6 +1,6 @@
 """The op table: a row for each op, with its signature, kernel and gradient.
 
-A kernel is `kernel(xp, *inputs, **attrs)`. docs/eager.md has the whole contract.
+A kernel is `kernel(xp, *inputs, **attrs)`. docs/reference/eager.md has the whole contract.
 """
 
 import inspect

@@ -1,4 +1,4 @@
-"""The files of a record, in format 1. docs/runs.md describes them for users.
+"""The files of a record, in format 1. docs/guides/runs.md describes them for users.
 
 podslice.run.json   the format, and the latest job's heartbeat. It is rewritten
 jobs/N.json         what job N ran. To make this file is to become the record's writer

@@ -66,7 +66,7 @@ class Worker(HostCollectives):
 
     @property
     def checkpoints(self) -> Checkpointer:
-        """The `Checkpointer` that the launch file's `checkpoints` keys describe. The job closes it."""
+        """The `Checkpointer` of the launch file's `checkpoints` keys. The job closes it."""
         if self._checkpoints is None:
             raise FailedPreconditionError(
                 "this job has no checkpoint directory: add `checkpoints: {directory: runs/NAME}` "

@@ -1,4 +1,4 @@
-"""A smaller graph that gives the same results. docs/graph-optimize.md has the rules."""
+"""A smaller graph that gives the same results. docs/graphs/optimize.md has the rules."""
 
 from cluster.graph.optimizing.pipeline import optimize
 

@@ -1,4 +1,4 @@
-"""A graph as a function for `jax.jit`. docs/graph-jax.md says what is traced and what refused."""
+"""A graph as a function for `jax.jit`. docs/graphs/jax.md says what is traced and what refused."""
 
 import reprlib
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""V1 control flow becomes If and While. docs/graph-upgrade.md says what is kept and refused."""
+"""V1 control flow becomes If and While. docs/graphs/upgrade.md says what is kept and refused."""
 
 from dataclasses import replace
 
