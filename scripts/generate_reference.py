@@ -99,7 +99,11 @@ def commands_page():
         lines += [f"## {name}\n", " ".join(command.help.split()) + "\n"]
         for each in command.params:
             is_option = each.param_type_name == "option"
-            form = ", ".join(each.opts) if is_option else each.metavar or each.name.upper()
+            form = (
+                ", ".join(each.opts + each.secondary_opts)
+                if is_option
+                else each.metavar or each.name.upper()
+            )
             lines.append(f"- `{form}`" + (f": {each.help}" if each.help else ""))
         lines.append("")
     return "\n".join(lines)

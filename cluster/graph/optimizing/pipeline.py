@@ -29,7 +29,7 @@ SWEEPS = 2  # the second takes what only the first one's pruning brought to ligh
 
 
 def optimize(g: Graph, keep: Iterable[str] | None = None) -> Graph:
-    """`keep` names every node or tensor that will be fetched or fed. `g` is left as it is."""
+    """A smaller copy of `g`. `keep` names every node or tensor that will be fetched or fed."""
     module = decode(g.graph_def)
     verify(module)
     kept = what_to_keep(g, module, keep)
