@@ -139,7 +139,10 @@ class _Handler(BaseHTTPRequestHandler):
 def _read_data(handler: Any, query: Any, slowly: Any = server._read_data) -> Any:
     """The emulator parses an upload as an e-mail, at a few megabytes a second."""
     if handler.headers.get_content_type() != "multipart/related":
-        return slowly(handler, query)
+        data = slowly(handler, query)
+        return (
+            b"" if data is None and query.get("uploadType") == ["media"] else data
+        )  # it may be empty
     body, boundary = handler.rfile.read(), f"--{handler.headers.get_boundary()}".encode()
     second = body.index(boundary, len(boundary))
     resource, start = _BLANK_LINE.search(body), _BLANK_LINE.search(body, second)

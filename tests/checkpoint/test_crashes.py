@@ -47,8 +47,8 @@ def value_at(path):
 
 
 def strays(folder):
-    """Whatever is not the state file, the manifest, the lease, or a file that an index names."""
-    names = set(os.listdir(folder)) - {"checkpoint", "podslice.json", "podslice.lease"}
+    """Whatever is not the state file, the manifest, the lease, the record, or an index's."""
+    names = set(os.listdir(folder)) - {"checkpoint", "podslice.json", "podslice.lease", "record"}
     for index in Path(folder).glob("*.index"):
         count = debris.live_count(posix.LocalDisk(), str(index.with_suffix("")))
         names -= {index.name, *(f"{index.stem}.data-{i:05}-of-{count:05}" for i in range(count))}

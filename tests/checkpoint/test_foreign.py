@@ -89,14 +89,16 @@ def test_arbitrary_bytes_are_not_pytorchs(tmp_path_factory, start, rest):
     assert foreign.find_foreign(str(file)) is None
 
 
-@pytest.mark.parametrize(("files", "path", "words"), FOREIGN[2:])
-def test_open_and_the_command_name_it_and_do_not_call_it_damaged(tmp_path, files, path, words):
+@pytest.mark.parametrize(("files", "path", "words"), [FOREIGN[at] for at in (2, 3, 5, 10, 11, 12)])
+def test_a_path_beside_one_is_told_which_to_open(tmp_path, files, path, words):
     lay_out(tmp_path, files)
-    with pytest.raises(errors.UnimplementedError, match=re.escape(words) + ".*: load it with"):
+    with pytest.raises(
+        errors.InvalidArgumentError, match=re.escape(words) + f".*: open {tmp_path}/"
+    ):
         checkpoint.open(tmp_path / path)
     for verb in ("ls", "verify"):
         result = CliRunner().invoke(app, ["ckpt", verb, str(tmp_path / path)])
-        assert (result.exit_code, words in result.output, "damaged" in result.output) == (1, 1, 0)
+        assert (result.exit_code, words in result.output, "damaged" in result.output) == (2, 1, 0)
 
 
 def test_weights_beside_pytorchs_files_still_open(tmp_path):

@@ -90,7 +90,7 @@ def test_inside_ray_train(tmp_path, user_env):
         return [sys.executable, example, tmp_path / "checkpoints", str(steps), workers]
 
     def workers(_):
-        ours = psutil.Process(ray._keeper.pid).children(recursive=True)
+        ours = psutil.Process(ray._supervisor.pid).children(recursive=True)
         found = []
         for each in ours:
             with suppress(psutil.NoSuchProcess):

@@ -115,7 +115,7 @@ def test_under_jax_a_job_runs_them_with_xlas_collectives(graphs, podslice_job, c
             with tf.control_dependencies([w.assign_add(v1.tpu.cross_replica_sum(x))]):
                 return i + 1
 
-        with tf.control_dependencies([tf.while_loop(lambda i: i < 3, body, [0])]):
+        with tf.control_dependencies(tf.nest.flatten(tf.while_loop(lambda i: i < 3, body, [0]))):
             return w + 0
 
     def on_host(x):

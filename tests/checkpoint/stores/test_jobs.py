@@ -45,15 +45,12 @@ def test_a_directory_resumes_keeps_its_last_and_opens_in_tensorflow(store, threa
         (done, weights), _ = second.run(train, 3)
     assert done == 2
     np.testing.assert_array_equal(weights, WEIGHTS + 3)
-    assert {key.split(".")[0] for key in store.names()} == {
-        "checkpoint",
-        "ckpt-2",
-        "ckpt-3",
-        "podslice",
-    }
+    found = {key.partition("/")[0].partition(".")[0] for key in store.names()}
+    assert found == {"checkpoint", "ckpt-2", "ckpt-3", "podslice", "record"}
     checkpoint.write(f"{store.url}/twice", {"w": 1})
     checkpoint.write(f"{store.url}/twice", {"w": 2})
     for key in store.names():
+        (tmp_path / key).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / key).write_bytes(store.get(key))
     latest = tf.train.latest_checkpoint(str(tmp_path))
     np.testing.assert_array_equal(tf.train.load_variable(latest, "w"), WEIGHTS + 3)

@@ -5,7 +5,6 @@ import sys
 import threading
 from importlib.util import find_spec
 from pathlib import Path
-from urllib.parse import unquote
 
 import numpy as np
 import pytest
@@ -95,7 +94,7 @@ def test_a_file_for_each_leaf_is_not_asked_for_in_turn(written, store, proxy, fi
     together, asked = threading.Barrier(8), []
 
     def hold_the_first(request):
-        if unquote(request.path).partition("?")[0].endswith(file) and len(asked) < together.parties:
+        if request.key.endswith(file) and len(asked) < together.parties:
             asked.append(request)
             together.wait(20)
 
