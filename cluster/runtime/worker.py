@@ -179,6 +179,7 @@ class Worker(HostCollectives):
     def _end_run(self) -> None:
         """The program's last collective, in which the hosts compare what they have not yet."""
         self._device.compare_hosts(END)
+        self._save_group.warn_of_skipped()
 
     def _put(
         self, name: str, part: Callable[..., Any], shape: Shape, dtype: Any, sharding: Sharding

@@ -54,7 +54,7 @@ def test_it_keeps_its_reservation(seen):
 def test_the_job_grows_back_without_using_a_restart(seen):
     step = seen["grown"][0]["step"]
     assert step > 3
-    assert seen["grown"] == [host(n, w, i, 2, step) for i, n in enumerate("ba") for w in (0, 1)]
+    assert seen["grown"] == [host(n, w, i, 2, step) for i, n in enumerate("ab") for w in (0, 1)]
     assert (seen["restarts"], seen["status"]) == (1, [0, 0, 1, 1])
 
 

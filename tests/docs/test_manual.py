@@ -50,7 +50,7 @@ def training():
 
 def saved_run():
     with checkpoint.Checkpointer("runs/lm") as checkpoints:
-        checkpoints.save(1, {"params": {"w": X}, "moments": X})
+        checkpoints.save(1, {"params": {"w": X, "out": {"w": X}}, "moments": X})
     checkpoint.write("runs/tiny-lm/ckpt-200", {"w": X})
     Path("runs/tiny-lm/checkpoint").write_text('model_checkpoint_path: "ckpt-200"')
     return {"like": {"w": X}, "evaluate": lambda params: params["w"].sum()}
@@ -96,7 +96,7 @@ def with_models():
     with v1.Graph().as_default() as built, v1.Session() as session:
         names = ("x", "y", "images", "labels", "input")
         fed = {name: v1.placeholder_with_default(X, [None, 4], name) for name in names}
-        out = v1.identity(v1.add_n(list(fed.values())), "out")
+        out = v1.identity(sum(v1.reduce_mean(x, 0, keepdims=True) for x in fed.values()), "out")
         frozen = built.as_graph_def()
         frozen.node.add(name="logits", op="Identity", input=["out"], attr={"T": {"type": 1}})
         Path("frozen.pb").write_bytes(frozen.SerializeToString())
@@ -200,7 +200,7 @@ def anchors(path):
 
 
 def links(page):
-    for link in re.findall(r"\]\(([^)\s]+)\)", re.sub("`.*?`", "", prose(ROOT / page))):
+    for link in re.findall(r"\]\((?!https://)([^)\s]+)\)", re.sub("`.*?`", "", prose(ROOT / page))):
         file, _, anchor = link.partition("#")
         yield ((ROOT / page).parent / file).resolve() if file else ROOT / page, anchor
 

@@ -135,7 +135,7 @@ def test_the_one_that_was_restored_stays_while_the_next_is_made(job_of, tmp_path
     assert [each.step for each in catalog_of(job).all()] == [1]
 
 
-def test_all_hosts_skip_while_one_is_in_flight_and_a_whole_one_stays(job_of, monkeypatch):
+def test_all_hosts_skip_while_one_is_in_flight_and_a_whole_one_stays(job_of, monkeypatch, caplog):
     job, gate = job_of(3), threading.Event()
     job.run(take, 1, 2)
     snapshots, entered = job._gang._snapshots, threading.Event()
@@ -156,6 +156,9 @@ def test_all_hosts_skip_while_one_is_in_flight_and_a_whole_one_stays(job_of, mon
         return taken, held, resume(worker)
 
     assert job.run(program) == [([True, False, False], [2], 3)] * 3
+    assert (
+        caplog.text.count("step 5 is not kept: its snapshot was skipped while that of step 3") == 1
+    )
 
 
 def test_it_does_not_queue_behind_a_save(job_of, monkeypatch):

@@ -1,5 +1,6 @@
 """Takes a snapshot: the save task, with memory for its storage, on a thread of its own."""
 
+import logging
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -17,6 +18,7 @@ from cluster.comm.group import Group
 from cluster.core.errors import UnavailableError
 from cluster.storage.base import Files
 
+log = logging.getLogger("podslice")
 T = TypeVar("T")
 
 
@@ -28,6 +30,7 @@ class Outbox:
 
     def __init__(self, newest: Mapping[str, int]) -> None:
         self.newest = dict(newest)
+        self.skipped: dict[str, int] = {}  # by directory, if its last snapshot or save was skipped
         self.waiting: tuple[int, MemoryFiles] | None = None
 
     def give(self, step: int) -> tuple[dict[str, PartIndex], Data]:
@@ -64,7 +67,9 @@ class SnapshotGroup(SaveGroup):
         request = SaveRequest(name_of(step), is_scratch=True)
         with saver.observer.saving():
             if self.for_call().broadcast(f"snapshot({step})", saver.is_pending):
+                self.outbox.skipped[spec.path] = step
                 return False
+            self.outbox.skipped.pop(spec.path, None)
             saver.drain()  # it has ended on rank 0, whose word is on its way here
             group, snapshot = self.for_snapshot(), Snapshot(leaves, handlers, saver.pool)
             self.join_save(group, request.signature, snapshot)
@@ -79,8 +84,20 @@ class SnapshotGroup(SaveGroup):
                     raise
         return True
 
+    def warn_of_skipped(self) -> None:
+        """At a program's end. The state of a skipped step was never copied, so it is gone."""
+        skipped, self.outbox.skipped = self.outbox.skipped, {}
+        for directory, step in skipped.items() if self.rank == 0 else ():
+            log.warning(
+                "step %d is not kept: its snapshot was skipped while that of step %d was in "
+                "flight. End the program with checkpoints.save of its last step",
+                step,
+                self.outbox.newest[directory],
+            )
+
     def outdate_snapshots(self, directory: str, step: int) -> None:
         """Before a save. Else a restart would return to steps that the program has gone back on."""
+        self.outbox.skipped.pop(directory, None)
         if self.outbox.newest.get(directory, step) > step:
             self.snapshotter.drain()
             self.outbox.newest[directory] = step

@@ -23,6 +23,7 @@ from cluster.eager.table import row_of
 TRIALS = int(os.environ.get("KERNEL_TRIALS", "60"))
 # By kind, the dtypes that hold the drawn values exactly. The 16-bit floats take float32.
 WIDER = dict.fromkeys("biu", (np.int64, np.int32, np.float64)) | {"c": (np.complex128,), "O": ()}
+DATA_ATTRS = {"T", "Ta", "Tb", "Tout", "Tparams", "dtype"}
 
 
 class Draw(random.Random):
@@ -83,27 +84,90 @@ def nested(function, inputs):
 
 
 def run_tensorflow(op, inputs, attrs):
-    """The outputs or the error's name. A dtype that TensorFlow has no kernel for is widened."""
-    if (expected := run_raw_op(op, inputs, attrs)) is not None:
-        return expected
-    signature = row_of(op).signature
-    typed = [(arg.type_attr, value) for arg, value in zip(signature.inputs, inputs, strict=True)]
-    for attr, dtype in {a: np.asarray(first(v)).dtype for a, v in typed if a}.items():
-        for wide in WIDER.get(dtype.kind, (np.float32,)):
-            cast = methodcaller("astype", wide)
-            widened = [nested(cast, [value])[0] if a == attr else value for a, value in typed]
-            expected = run_raw_op(op, widened, attrs)
-            if isinstance(expected, str):
-                return expected
-            if expected is not None:
-                args = cycle(signature.outputs)  # an op with a list of outputs has no other
-                pairs = zip(expected, args, strict=False)
-                return [x.astype(dtype) if arg.type_attr == attr else x for x, arg in pairs]
+    """The outputs or the error's name. Where TensorFlow has no kernel, by an equivalent call."""
+    for reference in (
+        run_raw_op,
+        refused_on_cpu,
+        joined_strings,
+        halves_as_bits,
+        widened,
+        numbered,
+    ):
+        if (expected := reference(op, inputs, attrs)) is not None:
+            return expected
     raise AssertionError(f"no reference for {op} of {nested(lambda x: x.dtype, inputs)}, {attrs}")
 
 
-def first(value):
-    return value[0] if isinstance(value, list) else value
+def converted(outcome, convert):
+    return outcome if outcome is None or isinstance(outcome, str) else list(map(convert, outcome))
+
+
+def refused_on_cpu(op, inputs, attrs):
+    """As docs/reference/kernels.md says."""
+    is_refused = op in ("SpaceToDepth", "DepthToSpace") and attrs["data_format"] == "NCHW"
+    return "InvalidArgumentError" if is_refused else None
+
+
+def joined_strings(op, inputs, attrs):
+    """Python's `+` for the scatter that adds strings, with TensorFlow's errors for its indices."""
+    if op != "TensorScatterAdd" or inputs[0].dtype.kind != "O":
+        return None
+    (tensor, indices, updates), total = inputs, inputs[0].copy()
+    for at in np.ndindex(updates.shape):
+        one_hot = np.zeros(updates.shape, np.int32)
+        one_hot[at] = 1
+        hit = run_raw_op(op, [np.zeros(tensor.shape, np.int32), indices, one_hot], attrs)
+        if isinstance(hit, str):
+            return hit
+        total[hit[0] == 1] += np.array(updates[at], object)
+    return [total] if updates.size else numbered(op, inputs, attrs)
+
+
+def halves_as_bits(op, inputs, attrs):
+    if not op.startswith("Decode") or np.dtype(half := attrs["out_type"]).itemsize != 2:
+        return None
+    return converted(run_raw_op(op, inputs, attrs | {"out_type": np.int16}), lambda y: y.view(half))
+
+
+def with_data_as(op, inputs, attrs, dtype, encode, decode):
+    """The call with the op's data, as opposed to its indices, in another dtype."""
+    signature, data = row_of(op).signature, data_of(op, inputs)
+    changed = [nested(encode, [x])[0] if at in data else x for at, x in enumerate(inputs)]
+    outcome = run_raw_op(op, changed, attrs | ({"Tout": dtype} if "Tout" in attrs else {}))
+    args = cycle(signature.outputs)  # an op with a list of outputs has no other
+    return converted(outcome, lambda y: decode(y) if next(args).type_attr in DATA_ATTRS else y)
+
+
+def data_of(op, inputs):
+    args = enumerate(row_of(op).signature.inputs)
+    return {at: inputs[at] for at, arg in args if arg.type_attr in DATA_ATTRS}
+
+
+def data_arrays(op, inputs):
+    values = data_of(op, inputs).values()
+    return [x for value in values for x in (value if isinstance(value, list) else [value])]
+
+
+def widened(op, inputs, attrs):
+    narrow = data_arrays(op, inputs)[0].dtype
+    for wide in WIDER.get(narrow.kind, (np.float32,)):
+        there, back = (methodcaller("astype", to) for to in (wide, attrs.get("Tout", narrow)))
+        if (outcome := with_data_as(op, inputs, attrs, wide, there, back)) is not None:
+            return outcome
+    return None
+
+
+def numbered(op, inputs, attrs):
+    """For an op that only moves elements: each distinct one as a number, and the blank as 0."""
+    arrays = data_arrays(op, inputs)
+    blank = b"" if (dtype := arrays[0].dtype).kind == "O" else 0
+    values = list(dict.fromkeys([blank, *(each for x in arrays for each in x.flat)]))
+    table = np.array(values, dtype)
+
+    def encode(x):
+        return np.array([values.index(each) for each in x.flat], np.int32).reshape(x.shape)
+
+    return with_data_as(op, inputs, attrs, np.int32, encode, lambda y: np.asarray(table[y], dtype))
 
 
 def run_raw_op(op, inputs, attrs):
