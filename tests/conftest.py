@@ -19,6 +19,13 @@ from cluster import start
 from cluster.eager.table import row_of
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"podslice_job", "podslice_ray"} & set(item.fixturenames):
+            item.add_marker("slow")
+
+
 @pytest.fixture
 def user_env(tmp_path_factory):
     """The environment of a user with an empty HOME, who has never used Ray."""

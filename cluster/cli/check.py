@@ -1,5 +1,6 @@
 """`podslice check`."""
 
+import logging
 from json import dumps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -33,7 +34,7 @@ def check(
     config = load_config(file, [*_TIMEOUTS, *(overrides or [])])
     for folder in (config.folder, Path.cwd()):
         refuse_shadowing(folder)
-    show_progress()
+    show_progress(logging.WARNING)
     with unwinding_on_sigterm():
         from cluster.job import checking
 

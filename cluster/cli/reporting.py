@@ -68,11 +68,11 @@ class _Progress(logging.Handler):
         say(self.format(record), label=label, color="yellow")
 
 
-def show_progress() -> None:
+def show_progress(level: int = logging.INFO) -> None:
     """Print what the driver logs."""
     logger = logging.getLogger("podslice")
     logger.handlers = [_Progress()]
-    logger.setLevel(logging.INFO)
+    logger.setLevel(level)
     logger.propagate = False
 
 

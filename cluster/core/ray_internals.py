@@ -20,6 +20,7 @@ PACKAGE_PREFIX = "_ray_pkg_"  # of the folder that Ray unpacks a job's code into
 LOGS_PATTERN = "session_2*/logs"  # below Ray's temporary folder
 LOG_MARKERS = rb":(?:actor_name|task_name|job_id):"  # lines that a worker prints for Ray's own use
 _CODE_COPY = re.compile(r".*/runtime_resources/(?:working_dir|py_modules)_files/[^/]+/?(.*)", re.S)
+_DEATH_NOTICE = "A worker died or was killed while executing a task"
 _CONNECT_SECONDS = 5.0
 _ANSWER_SECONDS = 300.0
 _CHIPS_SECONDS = 60.0
@@ -156,6 +157,20 @@ def join(address: str, *, on_loopback: bool, runtime_env: dict[str, Any] | None 
             stack.callback(signal.signal, signal.SIGTERM, handler)
         stack.enter_context(quiet())
         ray.init(address, runtime_env=runtime_env, logging_level=logging.ERROR)
+
+
+@contextmanager
+def without_death_notices() -> Iterator[None]:
+    """Ray prints a page of guesses on stdout when a worker dies. podslice tells of that itself."""
+    from ray._private import worker
+
+    def print_others(data: Any, *rest: Any, **options: Any) -> None:
+        if not (data["pid"] == "raylet" and str(data["lines"][0]).startswith(_DEATH_NOTICE)):
+            print_all(data, *rest, **options)
+
+    print_all = worker.print_to_stdstream
+    with _setting(worker, "print_to_stdstream", print_others):
+        yield
 
 
 @contextmanager

@@ -102,6 +102,7 @@ def _open(address: str | None, cleanup: ExitStack) -> Connection:
     if ray.is_initialized():
         return Connection(address or ray.get_runtime_context().gcs_address)
     target = _choose(address)
+    cleanup.enter_context(ray_internals.without_death_notices())
     if target is None:
         private = cleanup.enter_context(local_ray.LocalRay())
         cleanup.enter_context(ray_internals.using_token(private.token))

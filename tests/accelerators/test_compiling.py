@@ -20,10 +20,13 @@ LIBTPU = CACHE / "podslice" / f"libtpu-{VERSION}"
 MODEL = {"n_embd": 128, "n_head": 1, "n_layer": 1, "n_positions": 32, "vocab_size": 128}
 KINDS = {"v4:2x2x2": "TPU v4", "v5e:4x4": "TPU v5 lite"}
 
-pytestmark = pytest.mark.skipif(
-    not LIBTPU.is_dir(),
-    reason=f"libtpu {VERSION}, the TPU compiler, is not installed: run scripts/setup_libtpu",
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        not LIBTPU.is_dir(),
+        reason=f"libtpu {VERSION}, the TPU compiler, is not installed: run scripts/setup_libtpu",
+    ),
+]
 
 
 @pytest.fixture(scope="module")

@@ -13,6 +13,8 @@ from cluster.config import load_config
 from cluster.eager.nan_check import NanCheck
 from cluster.eager.trace import Trace
 
+pytestmark = pytest.mark.slow
+
 QUICKSTART = Path(__file__).parents[2] / "configs" / "quickstart.yaml"
 SMALL = ["slice=null", "hosts=2", "devices_per_host=2", "args.steps=3", "args.layers=1"]
 ROWS, COLUMNS, BOTH = ("data",), (None, "model"), ("data", "model")

@@ -8,6 +8,8 @@ import pytest
 
 from cluster import checkpoint, errors, ops, start
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def job(podslice_ray, tmp_path_factory):

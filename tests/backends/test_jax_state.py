@@ -18,6 +18,8 @@ from jax.sharding import PartitionSpec as P
 from cluster import checkpoint, errors, ops, start
 from cluster.checkpoint.distributed import save_task
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[2] / "scripts" / "examples"
 W = np.arange(96, dtype=np.float32).reshape(8, 12)
 

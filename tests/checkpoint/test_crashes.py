@@ -23,6 +23,8 @@ from cluster.checkpoint.directory.retention import Retention
 from cluster.checkpoint.formats.bundle.writer import Piece, write_parts
 from cluster.storage import posix
 
+pytestmark = pytest.mark.slow
+
 CALLS = ("open", "mkdir", "pwritev", "fsync", "replace", "link", "unlink", "rmdir")
 KEEP_ONE = Retention(keep=1)
 

@@ -13,6 +13,8 @@ import pytest
 
 from cluster import start
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = str(Path(__file__).with_name("jax_scenarios.py"))
 
 

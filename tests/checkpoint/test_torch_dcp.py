@@ -21,7 +21,10 @@ from cluster.runtime.in_process import ThreadGang
 
 torch = pytest.importorskip("torch")
 dcp = pytest.importorskip("torch.distributed.checkpoint")
-pytestmark = pytest.mark.filterwarnings("ignore:.*(single process|existing checkpoint)")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:.*(single process|existing checkpoint)"),
+]
 GRID = np.arange(70, dtype=np.float32).reshape(7, 10) * 2
 
 

@@ -27,6 +27,8 @@ from cluster.core import boxes
 from cluster.storage.files import DISK
 from cluster.storage.posix import DiskSource
 
+pytestmark = pytest.mark.slow
+
 torch = pytest.importorskip("torch")
 
 SETUP = Path(__file__).parents[2] / "scripts" / "setup_transformers"

@@ -11,7 +11,10 @@ import pytest
 
 from cluster import checkpoint
 
-pytestmark = pytest.mark.skipif(find_spec("torch") is None, reason="PyTorch is not installed")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(find_spec("torch") is None, reason="PyTorch is not installed"),
+]
 
 
 @pytest.fixture(scope="module")

@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 
 from cluster.job.chaos import plan
 
+pytestmark = pytest.mark.slow
+
 PROGRAM = """
 import numpy as np
 from cluster.checkpoint import Json

@@ -11,6 +11,8 @@ from cluster.job.checking import HostReport, judge
 from cluster.runtime import self_test
 from cluster.runtime.self_test import Inventory, Timing
 
+pytestmark = pytest.mark.slow
+
 TESTS = ["compute", "link", "all_reduce", "write", "restore"]
 
 

@@ -20,6 +20,8 @@ from cluster.cli.app import app
 from cluster.core import boxes
 from cluster.core.dtypes import as_dtype
 
+pytestmark = pytest.mark.slow
+
 W = np.arange(24, dtype=np.float16).reshape(4, 6)
 ROWS = [((0, 2), (0, 6)), ((2, 4), (0, 6))]
 COLUMNS = [((0, 4), (0, 3)), ((0, 4), (3, 6))]

@@ -166,6 +166,7 @@ def parse_only(words):
         assert all((ROOT / word).is_file() for word in words if "/" in word)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search((ROOT / p).read_text("utf-8"))])
 def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch, podslice, request):
     monkeypatch.chdir(tmp_path)

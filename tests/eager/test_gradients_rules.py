@@ -10,6 +10,8 @@ import pytest
 
 from cluster import Context, ops, start
 
+pytestmark = pytest.mark.slow
+
 
 def _pool(x, window, strides, padding, start, reduce):
     sizes, steps = (1, window, window, 1), (1, strides, strides, 1)

@@ -19,6 +19,8 @@ from safetensors import safe_open
 
 from cluster import checkpoint
 
+pytestmark = pytest.mark.slow
+
 nnx = pytest.importorskip("flax.nnx")
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"

@@ -8,6 +8,8 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors import safe_open
 from tokenizers import Tokenizer
 
+pytestmark = pytest.mark.slow
+
 MODEL = "openai-community/gpt2"
 CONFIG = Path(__file__).parents[2] / "configs" / "gpt2.yaml"
 

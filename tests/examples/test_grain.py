@@ -10,6 +10,8 @@ from cluster import start
 from cluster.config import load_config
 from cluster.record.reading import Record
 
+pytestmark = pytest.mark.slow
+
 LAUNCH_FILE = Path(__file__).parents[2] / "configs" / "grain.yaml"
 STEPS = 60  # more than an epoch
 

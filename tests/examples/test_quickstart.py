@@ -2,9 +2,12 @@ import re
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from cluster import start
 from cluster.config import load_config
+
+pytestmark = pytest.mark.slow
 
 CONFIG = Path(__file__).parents[2] / "configs" / "quickstart.yaml"
 
@@ -28,6 +31,7 @@ def test_it_survives_its_kill_and_learns_as_one_device_does(podslice, tmp_path):
         assert part in said
     assert "quickstart succeeded at step 40" in said
     assert "gathers" not in said
+    assert "(raylet)" not in said
     shown = {int(step): float(loss) for step, loss in re.findall(r"(\d+)/40  loss (\S+)", said)}
     assert {1, 10, 20, 30, 40} < shown.keys()
     np.testing.assert_allclose(list(shown.values()), [alone[i - 1] for i in shown], atol=1e-4)

@@ -15,6 +15,8 @@ from cluster import checkpoint
 from cluster.checkpoint import Checkpointer
 from cluster.job.local_ray import LocalRay
 
+pytestmark = pytest.mark.slow
+
 torch = pytest.importorskip("torch")
 EXAMPLES = Path(__file__).parents[2] / "scripts/examples"
 GLOO = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}

@@ -1,8 +1,11 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from cluster import checkpoint
+
+pytestmark = pytest.mark.slow
 
 CONFIG = Path(__file__).parents[2] / "configs" / "tpu_graph.yaml"
 

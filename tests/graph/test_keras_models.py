@@ -6,6 +6,8 @@ import pytest
 
 from cluster import graph
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", ["ResNet50", "MobileNetV2"])
 def test_a_keras_model_matches_tensorflow(name, tmp_path):

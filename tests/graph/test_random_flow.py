@@ -6,6 +6,8 @@ import pytest
 
 from cluster import graph
 
+pytestmark = pytest.mark.slow
+
 FLOW = {"Switch", "Merge", "Enter", "Exit", "NextIteration", "LoopCond"}
 FORMS = {
     "loaded": lambda g, keep: g,

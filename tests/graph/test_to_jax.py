@@ -12,6 +12,8 @@ from jax.experimental import checkify
 from cluster import errors, graph
 from cluster.core.protos.graph_pb2 import GraphDef
 
+pytestmark = pytest.mark.slow
+
 X = np.random.default_rng(0).standard_normal((4, 3), np.float32)
 
 

@@ -11,6 +11,8 @@ from cluster import errors, graph
 from cluster.core.protos.graph_pb2 import GraphDef
 from cluster.eager import Context
 
+pytestmark = pytest.mark.slow
+
 X = np.random.default_rng(0).standard_normal((2, 5, 3), np.float32)
 ODD = np.float32([0.0, np.nan, -0.0, -np.inf, -np.nan, 1, -1, 0.0])
 

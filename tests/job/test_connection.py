@@ -7,6 +7,8 @@ from cluster.core.errors import FailedPreconditionError
 from cluster.job.connection import connect
 from cluster.job.local_ray import LocalRay
 
+pytestmark = pytest.mark.slow
+
 
 def test_threads_share_one_connection(podslice_ray):
     def use(_):

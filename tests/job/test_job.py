@@ -13,6 +13,8 @@ import ray
 
 from cluster import Topology, checkpoint, errors, start
 
+pytestmark = pytest.mark.slow
+
 GRID = np.arange(35, dtype=np.float32).reshape(7, 5)
 
 

@@ -13,6 +13,8 @@ import pytest
 from cluster.core.errors import UnavailableError
 from cluster.job.local_ray import LocalRay
 
+pytestmark = pytest.mark.slow
+
 DRIVER = """
 import json, os, sys, threading
 import ray

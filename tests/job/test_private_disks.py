@@ -10,6 +10,8 @@ import pytest
 
 from cluster import checkpoint, errors
 
+pytestmark = pytest.mark.slow
+
 UNSHARE = ["unshare", "--user", "--map-root-user", "--mount"]
 
 

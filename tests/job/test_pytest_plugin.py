@@ -6,6 +6,8 @@ import pytest
 from cluster.config import ConfigError, load_config
 from cluster.job import job as job_module
 
+pytestmark = pytest.mark.slow
+
 
 def test_importing_the_plugin_is_light(run_python):
     script = """

@@ -18,6 +18,8 @@ from cluster.runtime.activity import Activity
 from cluster.runtime.hangs import HangDetector
 from cluster.storage.locks import FileLock
 
+pytestmark = pytest.mark.slow
+
 LISTENER = """
 import time
 def main(worker):

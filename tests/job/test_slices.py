@@ -10,6 +10,8 @@ import ray
 
 from cluster import errors, ops
 
+pytestmark = pytest.mark.slow
+
 ROWS = np.random.default_rng(0).standard_normal((64, 16), np.float32)
 # JAX's own tables, for CPU devices that stand where a slice's chips do.
 WIRED = """

@@ -18,6 +18,8 @@ import pytest
 from cluster import checkpoint
 from cluster.job import ray_supervisor
 
+pytestmark = pytest.mark.slow
+
 PROGRAM = """
 import time
 def main(worker):

@@ -16,6 +16,8 @@ from cluster.job.local_ray import LocalRay
 from cluster.record.reading import Record
 from cluster.record.summary import summarize
 
+pytestmark = pytest.mark.slow
+
 DELAY = 3.0
 PROGRAM = f"""
 import os, signal, time

@@ -12,6 +12,8 @@ import ray
 from actors import streams
 from cluster import errors, start
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def job(podslice_ray):

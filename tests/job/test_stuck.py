@@ -14,6 +14,8 @@ import ray
 
 from cluster import errors
 
+pytestmark = pytest.mark.slow
+
 
 def first_time(flag):
     """Leaves this process's id there."""

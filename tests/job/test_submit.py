@@ -19,6 +19,8 @@ from cluster.job import submit_files
 from cluster.job.local_ray import LocalRay
 from cluster.job.submit import submit_job
 
+pytestmark = pytest.mark.slow
+
 PROGRAM = """
 import sys, time
 import numpy as np

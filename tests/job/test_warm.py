@@ -18,6 +18,8 @@ from cluster import checkpoint, errors
 from cluster.record.reading import Record
 from cluster.record.summary import summarize
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_kill_costs_one_step_and_no_new_process_or_compilation(podslice_job, tmp_path):
     def look_at_standby():

@@ -8,6 +8,8 @@ from html.parser import HTMLParser
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = '</script><img src="http://127.0.0.1:9/x" onerror="document.body.remove()"> &amp; <!--'
 
 

@@ -15,6 +15,8 @@ from cluster.record import layout, parts, recorder
 from cluster.record.redaction import Redactor
 from cluster.record.writer import RecordWriter
 
+pytestmark = pytest.mark.slow
+
 
 def train(worker, steps, fails=False, offset=0):
     done, _ = worker.checkpoints.restore({"step": 0})

@@ -14,6 +14,8 @@ from cluster import checkpoint, errors
 from cluster.checkpoint.distributed import passing
 from cluster.storage import posix
 
+pytestmark = pytest.mark.slow
+
 ROWS, COLUMNS = ("x",), (None, "x")
 
 

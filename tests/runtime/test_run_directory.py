@@ -25,6 +25,8 @@ from cluster.checkpoint.directory.retention import Retention
 from cluster.checkpoint.distributed.disks import Disks
 from cluster.checkpoint.pieces import nans
 
+pytestmark = pytest.mark.slow
+
 PROGRAM = """
 import numpy as np
 def main(worker, steps=2, rate=1, saves=True, restores=True, **others):

@@ -8,6 +8,8 @@ import pytest
 
 from cluster import ops, start
 
+pytestmark = pytest.mark.slow
+
 # Each reference runs once, so compiling it is all that takes time.
 QUICKLY = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 

@@ -8,6 +8,8 @@ import pytest
 
 from cluster import Context, errors, start
 
+pytestmark = pytest.mark.slow
+
 RNG = np.random.default_rng(0)
 MESHES = [
     {"hosts": 1, "devices_per_host": 4, "mesh": {"a": 4, "b": 1}},

@@ -18,6 +18,8 @@ from cluster import checkpoint, errors
 from cluster.checkpoint.pieces.checksum import crc32c
 from cluster.checkpoint.tools.verifying import verify
 
+pytestmark = pytest.mark.slow
+
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "100"))
 ODD = [
     *(0, 1, 2, 3, -1, 127, 2**31, 2**40, 2**62, 2**64, 1.5, None, True, False),

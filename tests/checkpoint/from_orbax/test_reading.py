@@ -23,6 +23,8 @@ from cluster.runtime.file_server import FileServer
 from cluster.runtime.in_process import ThreadGang
 from cluster.storage.files import DISK
 
+pytestmark = pytest.mark.slow
+
 VARIANTS = list(map("-".join, product(["ocdbt", "files"], ["zarr2", "zarr3"], ["zstd", "raw"])))
 RUNS = ["steps", "padded_steps", "state_steps", "v1_steps"]
 OTHERS = ["v0_run", "v1_path", "small_chunks", "v0_items", "v1_items", "many_leaves", "many_files"]

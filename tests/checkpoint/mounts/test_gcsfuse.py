@@ -15,6 +15,8 @@ from cluster.runtime.file_server import FileServer
 from cluster.storage import stale_metadata
 from cluster.storage.files import DISK
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _short_waits(monkeypatch):

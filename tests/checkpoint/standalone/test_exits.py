@@ -13,6 +13,8 @@ import pytest
 from cluster import errors
 from cluster.checkpoint import Checkpointer, Json
 
+pytestmark = pytest.mark.slow
+
 SAVER = """
 import itertools, sys
 import numpy as np

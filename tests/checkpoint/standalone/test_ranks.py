@@ -14,6 +14,8 @@ import pytest
 
 from cluster import checkpoint
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("jax")
 ROWS = np.arange(12 * 5, dtype=np.float32).reshape(12, 5)
 TABLE = np.arange(600 * 512, dtype=np.float32).reshape(600, 512)

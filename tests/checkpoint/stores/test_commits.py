@@ -15,6 +15,8 @@ from cluster.checkpoint.commit.transaction import begin
 from cluster.checkpoint.formats.bundle.writer import Piece, write_parts
 from cluster.storage.files import storage_for
 
+pytestmark = pytest.mark.slow
+
 
 def fill(transaction, value):
     pieces = [[Piece(name, (2,), ((0, 2),), np.full(2, value))] for name in "ab"]

@@ -3,8 +3,11 @@
 import os
 
 import numpy as np
+import pytest
 
 from cluster import checkpoint
+
+pytestmark = pytest.mark.slow
 
 WEIGHTS = np.arange(24, dtype=np.float32).reshape(4, 6)
 

@@ -15,6 +15,8 @@ from cluster.checkpoint.directory.steps import history
 from cluster.checkpoint.writing import write_streams
 from cluster.storage import buckets, files, object_store, parts
 
+pytestmark = pytest.mark.slow
+
 MIB = 1 << 20
 LARGE = np.arange(5 * MIB, dtype=np.int32)  # three parts
 SMALL = {"w": np.arange(6.0).reshape(2, 3), "s": np.array([b"a", b""], object)}

@@ -11,6 +11,8 @@ import pytest
 
 from cluster import checkpoint, errors
 
+pytestmark = pytest.mark.slow
+
 PROGRAMS = Path(__file__).parents[1] / "from_orbax/programs.py"
 NAMES = ["v1_path", "files-zarr2-zstd", "large", "many_leaves", "many_files", "steps"]
 ODD = "run %41 #1?è日+"

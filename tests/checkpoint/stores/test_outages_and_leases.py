@@ -13,6 +13,8 @@ from cluster import checkpoint, errors
 from cluster.checkpoint.directory import lease
 from cluster.checkpoint.distributed import outages
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _short_waits(monkeypatch):

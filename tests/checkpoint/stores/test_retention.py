@@ -11,6 +11,8 @@ from cluster import checkpoint, errors
 from cluster.checkpoint import Checkpointer
 from cluster.checkpoint.directory import lease
 
+pytestmark = pytest.mark.slow
+
 
 def state_of(step):
     return {"w": np.full(3, step, np.float32)}

@@ -13,6 +13,8 @@ from cluster.checkpoint.tools import batching
 from cluster.cli.app import app
 from cluster.core import boxes
 
+pytestmark = pytest.mark.slow
+
 FILES = 2
 
 

@@ -6,6 +6,8 @@ import pytest
 from cluster import checkpoint
 from cluster.checkpoint.tools.verifying import verify
 
+pytestmark = pytest.mark.slow
+
 torch = pytest.importorskip("torch")
 dcp = pytest.importorskip("torch.distributed.checkpoint")
 TENSORS = 600
