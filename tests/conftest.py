@@ -22,7 +22,7 @@ from cluster.eager.table import row_of
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"podslice_job", "podslice_ray"} & set(item.fixturenames):
+        if {"podslice_job", "podslice_ray", "store", "s3", "gcs"} & set(item.fixturenames):
             item.add_marker("slow")
 
 
