@@ -10,20 +10,13 @@ Coordinates: TypeAlias = tuple[int, int, int, int]  # x, y, z, core
 class VirtualChips:
     """One host's side of the initialization phases. Only real chips have `places` of their own."""
 
-    def __init__(
-        self, job: str, task: int, chips: int, places: list[Coordinates] | None = None
-    ) -> None:
-        self._job, self._task, self._chips, self._places = job, task, chips, places
+    def __init__(self, task: int, places: list[Coordinates] | None = None) -> None:
+        self._task, self._places = task, places
         self.topology: Topology | None = None
 
-    def list_devices(self) -> list[str]:
-        host = f"/job:{self._job}/replica:0/task:{self._task}"
-        return [f"{host}/device:CPU:0", f"{host}/device:TPU_SYSTEM:0"]
-
-    def disconnect(self) -> int:
-        """Leave any earlier system, and report the number of chips."""
+    def disconnect(self) -> None:
+        """Leave any earlier system."""
         self.topology = None
-        return self._chips
 
     def initialize_host(self, configuration: bytes) -> list[int] | list[Coordinates]:
         """Report each local device's place, or else its id in the planned slice, which is given."""

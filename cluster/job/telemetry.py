@@ -111,7 +111,7 @@ class Telemetry:
         if self._recorder is None:
             return None
         if must_choose:
-            self._recorder.catch_up(_PLACING_SECONDS, must_choose=True)
+            self._recorder.wait_for_folder()
         return self._recorder.folder and os.path.join(self._recorder.folder, layout.FILES)
 
     def _note(self, event: events.Event) -> None:

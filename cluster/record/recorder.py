@@ -69,6 +69,14 @@ class Recorder:
             if not (self._is_stuck() or self._is_failing):
                 self._changed.wait_for(lambda: self._served >= asked or self._is_over, patience)
 
+    def wait_for_folder(self) -> None:
+        """At an attempt's end, for its files. A store's first answer can take many seconds."""
+        self.catch_up(0, must_choose=True)
+        with self._changed:
+            self._changed.wait_for(
+                lambda: self._writer or self._is_over or self._is_failing, CLOSE_SECONDS
+            )
+
     def close(self) -> None:
         """After `JobEnded`."""
         self._thread.join(CLOSE_SECONDS)

@@ -70,7 +70,7 @@ class Host(VirtualChips):
         self._hosts, self._backend = backend.arrange(config.hosts, config.mesh_axes), backend
         each, places = self._hosts.devices_each, backend.places(self._hosts.slices)
         own = places and places[index * each : (index + 1) * each]
-        super().__init__(config.job_name, index, config.chips, own)
+        super().__init__(index, own)
         self.config, self.index = config, index
         self.threads = config.threads(neighbours or self._hosts.count)
         self.code_folder = config.folder  # elsewhere on a node that got the code shipped

@@ -22,7 +22,6 @@ class HostConfig:
 
     job_name: str
     hardware: Hardware
-    chips: int  # of each host
     mesh_axes: dict[str, int]
     folder: Path
     program: str | None
@@ -52,7 +51,6 @@ class HostConfig:
                 is_counted,
                 config.slice_count,
             ),
-            chips=each // config.topology.mesh_shape[3],
             mesh_axes=config.mesh_axes,
             folder=config.folder,
             program=config.program,

@@ -4,18 +4,13 @@ They follow TensorFlow's expansion of ConfigureDistributedTPU. Each waits for th
 """
 
 import threading
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from cluster.comm.failure import LostError
 from cluster.comm.peers import HostGroup, call_all
-from cluster.core.device_name import DeviceName
-from cluster.core.errors import InternalError, InvalidArgumentError
 from cluster.core.topology import Topology
-
-SYSTEM_DEVICE = "TPU_SYSTEM"
 
 
 class System:
@@ -45,15 +40,8 @@ class System:
 
     def _run_phases(self) -> bytes:
         planned = Topology.from_bytes(self._planned)
-        _check_system_devices(self._call("list_devices"))
-        if planned.num_tasks != self._hosts.count:
-            raise InvalidArgumentError(
-                f"the topology is for {planned.num_tasks} hosts, but the job has "
-                f"{self._hosts.count}: choose a slice of that size"
-            )
-        _check_equal(self._call("disconnect"), "chips")
+        self._call("disconnect")
         devices = self._call("initialize_host", self._planned)
-        _check_equal([len(own) for own in devices], "devices")
         if np.ndim(devices) == 3:  # the devices know their own places
             topology = Topology(np.max(devices, axis=(0, 1)) + 1, devices).to_bytes()
         else:
@@ -63,31 +51,3 @@ class System:
 
     def _call(self, phase: str, *arguments: Any) -> list[Any]:
         return call_all(self._hosts, phase, *arguments, timeout=self._timeout)
-
-
-def _check_system_devices(devices_by_host: Sequence[Sequence[str]]) -> None:
-    found = []
-    for host, devices in enumerate(devices_by_host):
-        names = map(DeviceName.parse, devices)
-        system = next((n for n in names if (n.type, n.id) == (SYSTEM_DEVICE, 0)), None)
-        if system is None:
-            raise InvalidArgumentError(
-                f"host {host} has no {SYSTEM_DEVICE}:0 device, only {list(devices)}: "
-                "run the job on hosts that have the accelerator"
-            )
-        found.append(system)
-    for field in ("job", "replica"):
-        if len(values := {str(getattr(name, field)) for name in found}) > 1:
-            raise InvalidArgumentError(
-                f"the {SYSTEM_DEVICE} devices lie in several {field}s "
-                f"({', '.join(sorted(values))}): one system spans one {field}"
-            )
-
-
-def _check_equal(counts: Sequence[int], what: str) -> None:
-    for host, count in enumerate(counts):
-        if count != counts[0]:
-            raise InternalError(
-                f"host {host} has {count} {what}, but host 0 has {counts[0]}: "
-                "every host of a slice must have equally many"
-            )

@@ -51,7 +51,7 @@ def test_the_topology_is_the_devices_own_not_the_plan(name, kind):
     for device in devices:  # JAX need not number the hosts as the plan does
         device.process_index = count - 1 - device.process_index
     places = places_of(checked(devices, Hardware("tpu", count, each, name)))
-    hosts = [VirtualChips("j", i, 4, places[i * each : (i + 1) * each]) for i in range(count)]
+    hosts = [VirtualChips(i, places[i * each : (i + 1) * each]) for i in range(count)]
 
     def call(method, arguments, timeout):
         return {i: getattr(hosts[i], method)(*values) for i, values in arguments.items()}

@@ -293,3 +293,19 @@ def test_wrong_calls_name_their_cure(record, cli, tmp_path):
     later = shutil.copytree(record, tmp_path / "later")
     (later / layout.HEAD).write_text('{"format": 2}')
     assert "upgrade podslice" in cli("show", later, status=1).stderr
+
+
+def test_files_wait_for_a_record_that_is_slow_to_open(monkeypatch, tmp_path):
+    def slow_writer(*arguments, writer=recorder.RecordWriter):
+        time.sleep(1)
+        return writer(*arguments)
+
+    def program(worker):
+        worker.report(1, loss=1)
+        (worker.output_dir / "sample.txt").write_text("kept")
+
+    monkeypatch.setattr(recorder, "RecordWriter", slow_writer)
+    monkeypatch.setattr(recorder.Recorder, "_is_stuck", lambda _: True)
+    with start({"checkpoints": {"directory": tmp_path}}, in_process=True) as job:
+        job.run(program)
+    assert (tmp_path / "record/files/sample.txt").read_text() == "kept"

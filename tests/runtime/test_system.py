@@ -8,7 +8,6 @@ from cluster.config import load_config
 from cluster.job.job import paths_of
 from cluster.job.telemetry import Telemetry
 from cluster.runtime.in_process import ThreadGang
-from cluster.runtime.system import System
 
 
 def gang_of(**keys):
@@ -36,38 +35,17 @@ def test_callers_at_once_cause_one_initialization():
     assert (len(answers), gang.system.initializations) == (1, 1)
 
 
-SYSTEM = "/job:{}/replica:{}/task:1/device:TPU_SYSTEM:0"
+def test_a_failure_is_not_remembered():
+    def late():
+        raise errors.DeadlineExceededError("host 1 is late")
 
-
-@pytest.mark.parametrize(
-    ("phase", "answer", "error", "message"),
-    [
-        ("list_devices", ["/cpu:0"], "InvalidArgumentError", "host 1 has no TPU_SYSTEM:0"),
-        ("list_devices", [SYSTEM.format("b", 0)], "InvalidArgumentError", "several jobs"),
-        ("list_devices", [SYSTEM.format("a", 1)], "InvalidArgumentError", "several replicas"),
-        ("disconnect", 3, "InternalError", "host 1 has 3 chips, but host 0 has 4"),
-        ("initialize_host", [4], "InternalError", "host 1 has 1 devices, but host 0 has 4"),
-    ],
-)
-def test_a_failure_says_why_and_is_not_cached(phase, answer, error, message):
-    gang = gang_of(name="a", slice="v4:2x2x2")
-    setattr(gang.hosts[1], phase, lambda *_: answer)
-    with pytest.raises(getattr(errors, error), match=message):
+    gang = gang_of(slice="v4:2x2x2")
+    gang.hosts[1].disconnect = late
+    with pytest.raises(errors.DeadlineExceededError):
         gang.initialize()
     assert gang.hosts[0].topology is None
-    delattr(gang.hosts[1], phase)
+    del gang.hosts[1].disconnect
     assert Topology.from_bytes(gang.initialize()).num_tasks == 2
-
-
-@pytest.mark.parametrize(
-    ("planned", "message"),
-    [(b"\xff\xff", "(?i)topology"), (Topology.for_hosts(3, 1).to_bytes(), "for 3 hosts")],
-)
-def test_an_unusable_topology_is_refused_before_any_phase(planned, message):
-    gang = gang_of(hosts=2)
-    gang.hosts[0].disconnect = lambda: pytest.fail("a phase ran")
-    with pytest.raises(errors.InvalidArgumentError, match=message):
-        System(gang, planned, 5).initialize()
 
 
 def test_a_single_host_runs_with_no_ray(run_python):

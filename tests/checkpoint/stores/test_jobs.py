@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from cluster import checkpoint
+from cluster.config import load_config
+from cluster.job import checking
 
 pytestmark = pytest.mark.slow
 
@@ -67,3 +69,10 @@ def test_the_command_takes_urls(store, podslice):
         result = podslice("ckpt", *arguments, env=store.env)
         assert result.returncode == 0, result.stdout + result.stderr
     assert store.get("model.safetensors").endswith(WEIGHTS.tobytes())
+
+
+def test_a_check_saves_there_and_leaves_nothing(store):
+    config = load_config({"hosts": 2, "checkpoints": {"directory": store.url}})
+    report = checking.check(config, in_process=True)
+    assert [host.timings["restore"].is_right for host in report.hosts] == [True, True]
+    assert store.names() == []
