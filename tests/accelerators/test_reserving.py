@@ -1,30 +1,11 @@
 """Scheduling on one local Ray with a v4:2x2x2 slice, half of another, and five GPUs, all fake."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 pytestmark = pytest.mark.slow
 
-
-@pytest.fixture(scope="module")
-def seen(tmp_path_factory):
-    home = tmp_path_factory.mktemp("home")
-    env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
-    result = subprocess.run(
-        [sys.executable, Path(__file__).with_name("fake_slices.py")],
-        env=env | {"HOME": str(home), "TPU_SKIP_MDS_QUERY": "1"},
-        cwd=home,
-        capture_output=True,
-        text=True,
-        timeout=280,
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    return json.loads(result.stdout.splitlines()[-1])
+DRIVER = "fake_slices.py"
 
 
 def test_bundle_i_is_on_worker_i_of_the_whole_slice(seen):

@@ -1,10 +1,5 @@
 """A whole job on a local Ray whose four nodes claim to be two v7x slices."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -12,21 +7,7 @@ pytestmark = pytest.mark.slow
 
 ADDRESS = "127.0.0.1"
 
-
-@pytest.fixture(scope="module")
-def seen(tmp_path_factory):
-    home = tmp_path_factory.mktemp("home")
-    env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
-    result = subprocess.run(
-        [sys.executable, Path(__file__).with_name("two_slices_driver.py"), home],
-        env=env | {"HOME": str(home), "TPU_SKIP_MDS_QUERY": "1"},
-        cwd=home,
-        capture_output=True,
-        text=True,
-        timeout=380,
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    return json.loads(result.stdout.splitlines()[-1])
+DRIVER = "two_slices_driver.py"
 
 
 def host(name, worker, index, count, step):

@@ -17,6 +17,7 @@ DELAY_SECONDS = 0.03
 # So low that the link, and not two cores that also run the store, bounds 32 connections.
 BYTES_PER_SECOND = 4e6
 BUCKET_URL, DIRECT_PORT = "BENCH_BUCKET_URL", "BENCH_DIRECT_PORT"
+ROUND_TRIPS = 12
 
 _Starter = Callable[[Path], AbstractContextManager[servers.Server]]
 _BARE, _IN_A_ROW = "bare transfer", f"{ROUND_TRIPS} requests in a row"
