@@ -90,14 +90,15 @@ class Collector:
         self._staging, self._target = staging, target
         self._nodes: dict[Hashable, NodeCaller] = {}
         self._copied: dict[Hashable, dict[str, _Version]] = {}
-        self._closing = threading.Event()
+        self._closing, self._starting = threading.Event(), threading.Lock()
         self._thread = threading.Thread(target=self._follow, name="podslice-files", daemon=True)
 
     def add_node(self, key: Hashable = None, node: NodeCaller | None = None) -> None:
         """By default this one, which an export is committed on."""
         self._nodes.setdefault(key, node or (lambda function, *arguments: function(*arguments)))
-        if self._thread.ident is None:
-            self._thread.start()
+        with self._starting:  # hosts that are threads come at once
+            if self._thread.ident is None:
+                self._thread.start()
 
     def close(self) -> None:
         self._closing.set()

@@ -19,7 +19,7 @@ GPU = {"backend": "jax", "platform": "gpu", "devices_per_host": 2}
 seen = {}
 
 
-def add_host(local, name, worker, gpus=0):
+def add_host(local, name, worker):
     # With any of the four unset, Ray would ask a cloud metadata server.
     env = {
         "TPU_NAME": name,
@@ -27,7 +27,7 @@ def add_host(local, name, worker, gpus=0):
         "TPU_ACCELERATOR_TYPE": "v4-16",
         "TPU_TOPOLOGY": "2x2x2",
     }
-    local.add_node(env=env, num_cpus=1, num_gpus=gpus, resources={"TPU": 4})
+    local.add_node(env=env, num_cpus=1, resources={"TPU": 4})
 
 
 def reserve(keys, seconds=30, tell=lambda lack: None):
@@ -61,7 +61,8 @@ def places(reserved):
 
 
 with LocalRay(num_cpus=1, num_gpus=2) as local:
-    add_host(local, "a-broken", 0, gpus=3)
+    local.add_node(num_cpus=1, num_gpus=3)
+    add_host(local, "a-broken", 0)
     add_host(local, "whole", 1)
     add_host(local, "whole", 0)
     os.environ.update(local.env)

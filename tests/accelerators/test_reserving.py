@@ -1,6 +1,5 @@
 """Scheduling on one local Ray with a v4:2x2x2 slice, half of another, and five GPUs, all fake."""
 
-
 import pytest
 
 pytestmark = pytest.mark.slow

@@ -1,6 +1,5 @@
 """A whole job on a local Ray whose four nodes claim to be two v7x slices."""
 
-
 import pytest
 
 pytestmark = pytest.mark.slow

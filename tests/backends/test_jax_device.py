@@ -16,7 +16,14 @@ from cluster.eager.trace import Trace
 pytestmark = pytest.mark.slow
 
 QUICKSTART = Path(__file__).parents[2] / "configs" / "quickstart.yaml"
-SMALL = ["slice=null", "hosts=2", "devices_per_host=2", "args.steps=3", "args.layers=1"]
+SMALL = [
+    "slice=null",
+    "hosts=2",
+    "devices_per_host=2",
+    "args.steps=3",
+    "args.layers=1",
+    "restarts=0",
+]
 ROWS, COLUMNS, BOTH = ("data",), (None, "model"), ("data", "model")
 X = np.random.default_rng(0).standard_normal((8, 12)).astype(np.float32)
 IDS = np.array([7, 0, 3, 3, 5, 1, 6, 2], np.int32)

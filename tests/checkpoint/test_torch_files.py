@@ -8,6 +8,7 @@ import os
 import pickle
 import random
 import re
+import sys
 import tracemalloc
 import zipfile
 from pathlib import Path
@@ -34,7 +35,7 @@ torch = pytest.importorskip("torch")
 SETUP = Path(__file__).parents[2] / "scripts" / "setup_transformers"
 VERSION = re.search(r"^version=(\S+)", SETUP.read_text(), re.M)[1]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-TRANSFORMERS = CACHE / "podslice" / f"transformers-{VERSION}"
+TRANSFORMERS = CACHE / "podslice" / f"transformers-{VERSION}-{sys.implementation.cache_tag}"
 DTYPES = """bool uint8 int8 int16 int32 int64 uint16 uint32 uint64 float16 bfloat16 float32 float64
 complex64 complex128 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz""".split()  # noqa: SIM905
 

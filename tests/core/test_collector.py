@@ -21,7 +21,7 @@ def test_the_usual_setting_returns_when_the_last_holder_leaves():
 
 def test_a_programs_young_cycles_are_still_freed():
     with no_full_collections():
-        cycle, kept = weakref.ref(Cycle()), []
-        while cycle() is not None and len(kept) < 100_000:
-            kept.append([])
+        cycle = weakref.ref(Cycle())
+        kept = [[] for _ in range(100_000)]  # a look at `cycle` meanwhile could make it old
+        del kept
         assert cycle() is None

@@ -28,7 +28,7 @@ EXAMPLE = str(SCRIPTS / "examples" / "finetune_flax.py")
 MODEL = "distilbert/distilgpt2"
 VERSION = re.search(r"^version=(\S+)", (SCRIPTS / "setup_transformers").read_text(), re.M)[1]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-TRANSFORMERS = CACHE / "podslice" / f"transformers-{VERSION}"
+TRANSFORMERS = CACHE / "podslice" / f"transformers-{VERSION}-{sys.implementation.cache_tag}"
 
 
 @contextmanager

@@ -13,9 +13,8 @@ DRIVER = Path(__file__).with_name("recovery_driver.py")
 
 
 @pytest.mark.timeout(500)
-@pytest.mark.parametrize("backend", ["numpy", "jax"])
-def test_training_survives_a_worker_the_system_actor_and_nodes(user_env, tmp_path, backend):
-    command = [sys.executable, DRIVER, backend, tmp_path]
+def test_training_survives_a_worker_the_system_actor_and_nodes(user_env, tmp_path):
+    command = [sys.executable, DRIVER, "jax", tmp_path]  # test_soak.py has NumPy's turn
     result = subprocess.run(command, env=user_env, capture_output=True, text=True, timeout=480)
     assert result.returncode == 0, result.stdout + result.stderr
     replaced, (resumed_at, hosts, error) = json.loads(result.stdout.splitlines()[-1])

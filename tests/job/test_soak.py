@@ -12,8 +12,8 @@ SCRIPTS = Path(__file__).parents[2] / "scripts"
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize(("backend", "faults"), [("numpy", 8), ("jax", 2)])
-def test_mixed_faults_change_no_bit_and_leave_nothing(user_env, tmp_path, backend, faults):
+def test_mixed_faults_change_no_bit_and_leave_nothing(user_env, tmp_path):
+    backend, faults = "numpy", 8  # one of each kind; test_kills.py has JAX's turn
     command = [sys.executable, "-m", "bench.recovery.soak", backend, tmp_path, str(faults)]
     env = user_env | {"PYTHONPATH": f"{SCRIPTS}:{SCRIPTS.parent}"}
     result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=880)

@@ -185,12 +185,14 @@ def loop(worker, fails):
 """
     )
     (project / "notebook.py").write_text("""
-import glob, os, runpy, signal, threading
+import os, runpy, shutil, signal, threading
 import pytest
 from cluster import start
 
-def loop(worker, fails):  # as hosts on other nodes find the program
-    [copy] = glob.glob(os.environ["RAY_TMPDIR"] + "/ray/session_2*/**/train.py", recursive=True)
+os.mkdir("ray")
+copy = shutil.copy("train.py", os.path.abspath("ray"))
+
+def loop(worker, fails):  # under such a path hosts on other nodes find the program
     runpy.run_path(copy)["loop"](worker, fails)
 
 with start("job.yaml") as job:

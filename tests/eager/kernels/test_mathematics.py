@@ -314,7 +314,7 @@ def test_one_bad_matrix_in_a_batch(check, dtype):
         for op in ("Lu", "MatrixInverse", "MatrixDeterminant", "LogMatrixDeterminant"):
             check(op, x)
         if dtype == "float32":  # TensorFlow's complex "NaN" is zero
-            check("Cholesky", x)
+            check("Cholesky", x, invariant=lambda y: [np.tril(y)])  # it leaves the rest unset
         if x[1].any():  # TensorFlow divides zero by zero
             check("MatrixSquareRoot", x)
         check("MatrixSolve", x, x)
