@@ -35,17 +35,23 @@ def divide(xp: Namespace, x: Array, y: Array) -> Any:
     return divide_toward_zero(xp, x, y)
 
 
+def _real_quotient(xp: Namespace, x: Array, y: Array) -> Any:
+    if x.dtype.kind == "c":
+        raise InvalidArgumentError("a complex quotient cannot be rounded: use RealDiv")
+    return xp.divide(x, y)
+
+
 @kernel("TruncateDiv")
 def truncate_divide(xp: Namespace, x: Array, y: Array) -> Any:
     _check_divisor(xp, x, y, InternalError)  # TensorFlow's class, for the Truncate ops alone
-    return divide_toward_zero(xp, x, y) if is_integer(x) else xp.trunc(xp.divide(x, y))
+    return divide_toward_zero(xp, x, y) if is_integer(x) else xp.trunc(_real_quotient(xp, x, y))
 
 
 @kernel("FloorDiv")
 def floor_divide(xp: Namespace, x: Array, y: Array) -> Any:
     _check_divisor(xp, x, y)
     # Unlike NumPy, TensorFlow floors the rounded quotient: 1 // 0.1 is 10.
-    return xp.floor_divide(x, y) if is_integer(x) else xp.floor(xp.divide(x, y))
+    return xp.floor_divide(x, y) if is_integer(x) else xp.floor(_real_quotient(xp, x, y))
 
 
 @kernel("TruncateMod")

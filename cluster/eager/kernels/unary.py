@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from cluster.core.dtypes import Array
+from cluster.eager.kernels.elementwise import divide
 from cluster.eager.kernels.numerics import (
     in_float32,
     is_integer,
@@ -69,6 +70,8 @@ add_kernels(
 @kernel("Inv", "Reciprocal")
 @in_float32
 def reciprocal(xp: Namespace, x: Array) -> Any:
+    if is_integer(x):  # NumPy makes up a number for zero
+        return divide(xp, xp.ones_like(x), x)
     return xp.reciprocal(x).astype(x.dtype, copy=False)
 
 

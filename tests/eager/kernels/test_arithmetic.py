@@ -62,9 +62,8 @@ def dtypes_of(op):
     return [each for each in NUMBERS if each in allowed]
 
 
-def differences(op, inputs, **attrs):
-    """How the op's result or error differs from TensorFlow's, as a list that is empty if not."""
-    inputs = [each if isinstance(each, list) else np.asarray(each) for each in inputs]
+def run_tensorflow(op, inputs, attrs):
+    """The result, or the error's name."""
     named = dict(zip(inspect.signature(getattr(tf.raw_ops, op)).parameters, inputs, strict=False))
     named = {
         name: [*map(tf.constant, each)] if isinstance(each, list) else tf.constant(each)
@@ -72,11 +71,47 @@ def differences(op, inputs, **attrs):
     }
     try:
         expected = getattr(tf.raw_ops, op)(**named, **attrs).numpy()
-        expected = np.asarray(expected, object if isinstance(expected, bytes) else None)
     except tf.errors.NotFoundError:  # TensorFlow has no CPU kernel for this dtype
-        return []
+        return WITHOUT_A_KERNEL[op](*inputs)
     except tf.errors.OpError as error:
-        expected = type(error).__name__
+        return type(error).__name__
+    return np.asarray(expected, object if isinstance(expected, bytes) else None)
+
+
+def in_dtype(op, wide):
+    def run(*inputs):
+        result = run_tensorflow(op, [x.astype(wide) for x in inputs], {})
+        return result if isinstance(result, str) else result.astype(inputs[0].dtype)
+
+    return run
+
+
+def round_parts(x):
+    parts = (run_tensorflow("Round", [part], {}) for part in (x.real, x.imag))
+    return np.asarray(next(parts) + 1j * next(parts), x.dtype)
+
+
+def clip(x, low, high):
+    checked = run_tensorflow("ClipByValue", [each.astype(float) for each in (x, low, high)], {})
+    return checked if isinstance(checked, str) else np.maximum(np.minimum(x, high), low)
+
+
+# What stands in for TensorFlow on the dtypes that its CPU lacks. Any other such op fails the test.
+WITHOUT_A_KERNEL = {
+    "ClipByValue": clip,
+    "RealDiv": lambda x, y: run_tensorflow("Div", [x, y], {}),
+    "Reciprocal": lambda x: run_tensorflow("Div", [np.ones_like(x), x], {}),
+    "Round": lambda x: round_parts(x) if x.dtype.kind == "c" else in_dtype("Round", np.int32)(x),
+    **{op: in_dtype(op, np.float32) for op in ("Mod", "Rint", "TruncateMod")},
+    # Complex numbers have no order to round by.
+    **dict.fromkeys(("FloorDiv", "TruncateDiv"), lambda x, y: "InvalidArgumentError"),
+}
+
+
+def differences(op, inputs, **attrs):
+    """How the op's result or error differs from TensorFlow's, as a list that is empty if not."""
+    inputs = [each if isinstance(each, list) else np.asarray(each) for each in inputs]
+    expected = run_tensorflow(op, inputs, attrs)
     try:
         actual = CONTEXT.execute(op, inputs, attrs)[0].numpy()
     except errors.Error as error:

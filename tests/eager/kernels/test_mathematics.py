@@ -98,8 +98,10 @@ def check():
     def compare(op, *inputs, invariant=lambda *outputs: outputs, **attrs):
         inputs = [np.asarray(each) for each in inputs]
         expected = tensorflows(op, *inputs, **attrs)
-        if expected == "NotFoundError":  # no CPU kernel for this dtype
-            return
+        if expected == "NotFoundError":  # its CPU has no kernel for these 16-bit floats
+            expected = tensorflows(op, *(x.astype(np.float32) for x in inputs), **attrs)
+            if not isinstance(expected, str):
+                expected = [each.astype(inputs[0].dtype) for each in expected]
         results = ours(op, *inputs, **attrs), expected
         compared.append(op)
         if text := difference(*(x if type(x) is str else invariant(*x) for x in results), inputs):
