@@ -37,6 +37,15 @@ def open(path: PathLike) -> Reader:
     SavedModel, such files, or a checkpoint of Orbax's or PyTorch's.
     """
     path = as_path(path)
+    try:
+        return _open(path)
+    except DataLossError as error:
+        if (found := find_foreign(path)) and found.path == path:
+            error.args = (f"{error}. It is {found.kind}",)
+        raise
+
+
+def _open(path: str) -> Reader:
     storage = storage_for(path)
     if storage.is_directory(path) and not storage.is_file(index_file(path)):
         return _open_directory(path)

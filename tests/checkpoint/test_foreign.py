@@ -101,6 +101,21 @@ def test_a_path_beside_one_is_told_which_to_open(tmp_path, files, path, words):
         assert (result.exit_code, words in result.output, "damaged" in result.output) == (2, 1, 0)
 
 
+@pytest.mark.parametrize(
+    ("files", "path", "kind", "words"),
+    [
+        (RUN, "", errors.UnimplementedError, "Orbax checkpoint is of a form"),
+        (dict.fromkeys(STEP, b"{"), "", errors.DataLossError, "It is an Orbax"),
+        ([".metadata", "__0_0.distcp"], "", errors.DataLossError, "It is a PyTorch distributed"),
+        ({"model.pt": ZIP[:9]}, "model.pt", errors.DataLossError, "It is a PyTorch file"),
+    ],
+)
+def test_one_that_cannot_be_read_is_named_for_what_it_is(tmp_path, files, path, kind, words):
+    lay_out(tmp_path, files)
+    with pytest.raises(kind, match=words):
+        checkpoint.open(tmp_path / path)
+
+
 def test_weights_beside_pytorchs_files_still_open(tmp_path):
     lay_out(tmp_path, {"optimizer.pt": ZIP})
     checkpoint.write(tmp_path / "model.safetensors", {"w": 1})

@@ -13,6 +13,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from cluster.checkpoint.pieces.data_in import damaged
+from cluster.core.errors import UnimplementedError
 from cluster.core.nests import MAX_DEPTH
 
 
@@ -54,8 +55,13 @@ class Tree:
 
 
 def parse_tree(document: dict[str, Any], path: str) -> Tree:
-    if not isinstance(entries := document.get("tree_metadata"), dict):
-        raise damaged(path, "it has no tree_metadata")
+    if "tree_metadata" not in document:
+        raise UnimplementedError(
+            f"{path} has no tree_metadata, so this Orbax checkpoint is of a form that podslice "
+            "does not read: restore it with Orbax, and save it again with a recent one"
+        )
+    if not isinstance(entries := document["tree_metadata"], dict):
+        raise damaged(path, "its tree_metadata is not an object")
     ocdbt, zarr3, every_chunk = flags = [document.get(flag) for flag in _FLAGS]
     if not all(isinstance(flag, bool | None) for flag in flags):
         raise damaged(path, f"one of {', '.join(_FLAGS)} is neither true nor false")
