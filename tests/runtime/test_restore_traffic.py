@@ -1,7 +1,9 @@
 """What a restore reads from storage, sends between hosts, and adds to memory."""
 
+import gc
 import pickle
 import re
+import threading
 import tracemalloc
 from collections import Counter
 
@@ -12,6 +14,7 @@ from hypothesis import strategies as st
 
 from cluster import checkpoint, errors
 from cluster.checkpoint.distributed import passing
+from cluster.checkpoint.pieces import arena, threads
 from cluster.storage import posix
 
 pytestmark = pytest.mark.slow
@@ -59,6 +62,26 @@ def test_storage_is_read_at_most_twice(
     for name in ("t0", f"t{count - 1}"):
         for whole in job.run(lambda worker, name: worker.variables[name].value.numpy(), name):
             np.testing.assert_array_equal(whole, arrays[name])
+
+
+def test_hosts_on_one_machine_share_its_cores_to_read_cached_files(
+    thread_job, tmp_path, monkeypatch
+):
+    arrays = {f"t{i}": np.random.default_rng(i).random((200, 200), np.float32) for i in range(40)}
+    checkpoint.write(tmp_path / "ckpt", arrays)
+    next(tmp_path.glob("ckpt.data-*")).read_bytes()
+    job, readers, read_into = thread_job(hosts=2), set(), posix.DiskSource.read_into
+
+    def noting(source, offset, buffer):
+        readers.add(threading.current_thread())
+        read_into(source, offset, buffer)
+
+    monkeypatch.setattr(threads, "CORES", 2)
+    monkeypatch.setattr(posix.DiskSource, "read_into", noting)
+    job.restore(tmp_path / "ckpt", {"*": COLUMNS})
+    assert len(readers) == 2
+    for name, array in arrays.items():
+        np.testing.assert_array_equal(job.get(name), array)
 
 
 def test_damage_in_a_piece_that_is_passed_on_changes_nothing(thread_job, tmp_path, monkeypatch):
@@ -204,13 +227,21 @@ def test_a_restore_adds_little_beyond_its_result_and_does_not_creep(
     array = np.ones((4096, 2048), np.float32)
     checkpoint.write(tmp_path / "ckpt", {"w": array})
     job, held = thread_job(hosts=3), []
+
+    def in_arenas():  # where results lie, unseen by tracemalloc
+        return sum(each._size for each in gc.get_objects() if type(each) is arena._Pages)
+
+    gc.collect()
+    before = in_arenas()
     tracemalloc.start()
     try:
         job.restore(tmp_path / "ckpt", {"w": COLUMNS})
-        assert tracemalloc.get_traced_memory()[1] < array.nbytes + (8 << 20)
+        peak = tracemalloc.get_traced_memory()[1] + in_arenas() - before
+        assert array.nbytes < peak < array.nbytes + (8 << 20)
         for _ in range(20):
             job.restore(tmp_path / "ckpt")
             held.append(tracemalloc.get_traced_memory()[0])
     finally:
         tracemalloc.stop()
-    assert held[-1] < min(held[0], array.nbytes) + (2 << 20)
+    assert held[-1] < held[0] + (2 << 20)
+    assert held[-1] + in_arenas() - before < array.nbytes + (2 << 20)

@@ -5,6 +5,8 @@ there are, hears which boxes they want, and gives each a reader for its own shar
 """
 
 import hashlib
+import socket
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -19,6 +21,7 @@ from cluster.checkpoint.distributed.passing import Inbox, Passing
 from cluster.checkpoint.distributed.restore_plan import Duties, RestorePlan, Takers
 from cluster.checkpoint.leaves.handler import Target
 from cluster.checkpoint.pieces.arena import Arena
+from cluster.checkpoint.pieces.threads import sharing_cores
 from cluster.checkpoint.reader import Reader, TensorInfo
 from cluster.comm.channel import Channel
 from cluster.comm.failure import Failure
@@ -75,6 +78,7 @@ class _Request(NamedTuple):
     digest: bytes
     partition: kinds.Partition
     boxes: list[tuple[Box, ...]]  # by kind
+    machine: str
 
 
 class Loader:
@@ -134,7 +138,8 @@ class Loader:
             [labels[k] for k in kinds.kinds_in(partition)],
         )
         digest = hashlib.blake2b(ascii(told).encode(), digest_size=16).digest()
-        return _Request(digest, partition, [want.target.holding.boxes for want in models])
+        held = [want.target.holding.boxes for want in models]
+        return _Request(digest, partition, held, socket.gethostname())
 
     def _plan(self, outcomes: Sequence[_Request | Failure]) -> tuple[_PassedOn, object]:
         answers = [each.message if isinstance(each, Failure) else each.digest for each in outcomes]
@@ -155,19 +160,24 @@ class Loader:
                 for box in request.boxes[numbers[rank][members[0]]]:
                     takers.setdefault(box, []).append(rank)
             plan.add(members, Takers(takers))
+        ranks_on = Counter(request.machine for request in requests)
         self._shares = [
-            (replace(duties, needs={}), self._reader.subset(duties.needs) if rank else self._reader)
+            (
+                replace(duties, needs={}),
+                self._reader.subset(duties.needs) if rank else self._reader,
+                ranks_on[requests[rank].machine],
+            )
             for rank, duties in enumerate(plan.duties)
         ]
         return plan.passed_on, self._route
 
     def _read(self) -> dict[str, list[Array]]:
         group, signature = self._group, self._signature
-        duties, share = group.scatter(signature, self._shares if group.rank == 0 else ())
+        duties, share, sharers = group.scatter(signature, self._shares if group.rank == 0 else ())
         self._shares, arrays = [], list[list[Array]]()
 
         def read_own() -> Reader:
-            with self._disks.read(share, self._route, group.rank) as reader:
+            with self._disks.read(share, self._route, group.rank) as reader, sharing_cores(sharers):
                 reader.read_into(self._reads(reader, duties, arrays), cast=True)
             return reader
 

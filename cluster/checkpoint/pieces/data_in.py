@@ -13,7 +13,7 @@ import numpy as np
 
 from cluster.checkpoint.pieces.arena import aligned
 from cluster.checkpoint.pieces.checksum import MASKED_CRC32C, Crc, combine
-from cluster.checkpoint.pieces.threads import CHUNK_BYTES, CORES, SPAN_BYTES, THREADS, run_all
+from cluster.checkpoint.pieces.threads import SPAN_BYTES, THREADS, own_cores, run_all
 from cluster.checkpoint.pieces.tiling import split
 from cluster.core import boxes
 from cluster.core.boxes import Box
@@ -30,7 +30,10 @@ from cluster.storage.buckets import Stat
 from cluster.storage.files import expect_reads, is_url, storage_for
 from cluster.storage.object_store import READERS, WINDOW_BYTES, ObjectSource
 
+# One system call reads a chunk, which is then still in the processor's cache for the checksum.
+CHUNK_BYTES = 2 << 20
 _SMALL_BYTES = 64 << 10  # up to here a copy costs less than a system call
+_GROUPS_PER_THREAD = 16  # enough for the threads to end together
 _BYTE = np.dtype(np.uint8)
 _thread = threading.local()
 _E = TypeVar("_E", bound=Error)
@@ -147,9 +150,7 @@ def read_all(reads: Sequence[Read]) -> None:
 
 
 def _run(tasks: list[_Task]) -> list[Any]:
-    """On a store a request costs more than its bytes, so there neighbours share one."""
-    is_remote = any(is_url(task.extent.file) for task in tasks[:1])
-    groups = _neighbours(tasks) if is_remote else [[at] for at in range(len(tasks))]
+    threads, groups = _schedule(tasks)
     results: list[Any] = [None] * len(tasks)
 
     def run(group: list[int]) -> None:
@@ -166,21 +167,28 @@ def _run(tasks: list[_Task]) -> list[Any]:
                     vars(error)["file"] = first.extent.file
                     raise
 
-    run_all([partial(run, group) for group in groups], READERS if is_remote else _threads(tasks))
+    run_all([partial(run, group) for group in groups], threads)
     return results
 
 
-def _threads(tasks: list[_Task]) -> int:
-    """Reads from the page cache never wait, so more threads than cores would only take turns."""
-    if CORES >= THREADS or len(tasks) <= CORES:
-        return THREADS
-    middle = tasks[len(tasks) // 2]
-    is_cached = middle.extent.files is None and linux.is_cached(middle.extent.file, middle.start)
-    return CORES if is_cached else THREADS
+def _schedule(tasks: list[_Task]) -> tuple[int, list[list[int]]]:
+    """How many threads to use, and the groups of tasks that each open a file once."""
+    if tasks and is_url(tasks[0].extent.file):  # where a request costs more than its bytes
+        return READERS, _neighbours(tasks, WINDOW_BYTES)
+    # Reads from the page cache never wait, so more threads than cores would only take turns.
+    threads = min(own_cores(), THREADS)
+    if len(tasks) > threads and _is_cached(tasks[len(tasks) // 2]):
+        total = sum(task.stop - task.start for task in tasks)
+        return threads, _neighbours(tasks, total // (threads * _GROUPS_PER_THREAD))
+    return THREADS, [[at] for at in range(len(tasks))]
 
 
-def _neighbours(tasks: list[_Task]) -> list[list[int]]:
-    """The positions of the tasks, in groups that one request can serve."""
+def _is_cached(task: _Task) -> bool:
+    return task.extent.files is None and linux.is_cached(task.extent.file, task.start)
+
+
+def _neighbours(tasks: list[_Task], window: int) -> list[list[int]]:
+    """The positions of the tasks, in groups that lie within `window` bytes of one file."""
     groups: list[list[int]] = []
     for at in sorted(range(len(tasks)), key=lambda at: (tasks[at].extent.file, tasks[at].start)):
         task = tasks[at]
@@ -191,11 +199,11 @@ def _neighbours(tasks: list[_Task]) -> list[list[int]]:
             and last.extent.file == task.extent.file
             and last.reads_all & task.reads_all
             and 0 <= task.start - last.stop <= _SMALL_BYTES
-            and task.stop - first.start <= WINDOW_BYTES
+            and task.stop - first.start <= window
         ):
             groups.append([])
         groups[-1].append(at)
-    # Longest first, or the last few would keep all the other connections waiting.
+    # Longest first, or the last few would keep all the other threads waiting.
     return sorted(groups, key=lambda group: tasks[group[0]].start - tasks[group[-1]].stop)
 
 
@@ -249,11 +257,11 @@ def _landing_place(wanted: Wanted, box: Box) -> tuple[Array | None, Array | None
     """A target that holds all of `box` in one run, that run, and whether any target needs `box`."""
     needed = False
     for window, array in wanted.targets:
-        shared = boxes.overlap(window, box)
-        needed |= shared is not None
-        if shared != box or array.dtype != wanted.dtype:
+        if (shared := _shared_part(window, box)) is None:
             continue
-        if (view := array[boxes.index(box, window)]).flags.c_contiguous:
+        needed, view = True, array[shared[0]]
+        is_all = view.size == boxes.size_of(box) and array.dtype == wanted.dtype
+        if is_all and view.flags.c_contiguous:
             return array, view, True
     return None, None, needed
 

@@ -9,12 +9,14 @@ import numpy as np
 
 from cluster.checkpoint.pieces import nans, varint
 from cluster.checkpoint.pieces.checksum import combine, crc32c, mask
-from cluster.checkpoint.pieces.threads import CHUNK_BYTES, SPAN_BYTES
+from cluster.checkpoint.pieces.threads import SPAN_BYTES
 from cluster.checkpoint.pieces.tiling import split
 from cluster.core import boxes
 from cluster.core.dtypes import Array
 from cluster.storage.base import Sink
 
+# One system call writes a chunk, which is still in the core's cache from the checksum.
+CHUNK_BYTES = 1 << 20
 _STRINGS_AT_ONCE = 1 << 14
 _TINY_BYTES = 8 << 10  # up to here a copy costs less than a view
 

@@ -2,8 +2,10 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from cluster.storage.buckets import CONNECTIONS
@@ -14,15 +16,30 @@ T = TypeVar("T")
 CORES = os.cpu_count() or 1
 # At least four, since a thread that waits for the disk uses no core.
 THREADS = min(max(CORES, 4), 16)
-# One system call moves a chunk, which is then still in the core's cache for the checksum.
-CHUNK_BYTES = 1 << 20
 # A thread takes a span of a file at a time, so that one large tensor keeps all of them busy.
 SPAN_BYTES = 8 << 20
+
+_sharers = ContextVar("sharers", default=1)
+
+
+@contextmanager
+def sharing_cores(ranks: int) -> Iterator[None]:
+    """For work that this many ranks on this machine do at the same time."""
+    token = _sharers.set(ranks)
+    try:
+        yield
+    finally:
+        _sharers.reset(token)
+
+
+def own_cores() -> int:
+    """This rank's share of the machine's cores, rounded up."""
+    return -(-CORES // _sharers.get())
 
 
 def run_all(tasks: Sequence[Callable[[], T]], threads: int = THREADS) -> list[T]:
     """The results, in order, or the first task's error. No task is running after either."""
-    if len(tasks) < 2:
+    if min(len(tasks), threads) < 2:
         return [task() for task in tasks]
     results: list[Any] = [None] * len(tasks)
     failures: dict[int, BaseException] = {}
