@@ -51,10 +51,14 @@ def come_back_once_missed(proxy, caplog):
 def test_a_live_writer_keeps_a_second_out_until_it_closes(store, thread_job):
     first, second = (thread_job(name=name, checkpoints={"directory": store.url}) for name in "ab")
     first.run(save, 1)
-    before = store.names()
+
+    def stored():  # the first job goes on writing its record
+        return [name for name in store.names() if not name.startswith("record/")]
+
+    before = stored()
     with pytest.raises(errors.FailedPreconditionError, match="the job 'a'"):
         second.run(save, 2)
-    assert store.names() == before
+    assert stored() == before
     first.close()
     assert lease.LEASE_FILE not in store.names()
     second.run(save, 2)
