@@ -34,10 +34,9 @@ def test_objects_are_the_files_that_a_disk_gets(store, proxy, tmp_path):
     checkpoint.write(tmp_path / "ckpt", tensors)
     assert store.names() == FILES
     assert all(store.get(key) == (tmp_path / key).read_bytes() for key in FILES)
-    # A part may be sent again, and the proxy also hears what is left of earlier tests.
-    own = [each for each in proxy.requests if each.key.startswith(store._start)]
-    parts = {(each.key, each.part, each.size // 1024) for each in own if each.part and each.size}
-    sizes = sorted(size for *_, size in parts)
+    # A part that failed is sent again, and the proxy also hears what is left of earlier tests.
+    taken = [e for e in proxy.requests if e.answer == 200 and e.key.startswith(store._start)]
+    sizes = sorted(each.size // 1024 for each in taken if each.part and each.size)
     assert sizes[1:] == [8 * 1024, 8 * 1024]  # GCS has some metadata in the body too
     assert not any("x-amz-copy-source" in each.headers for each in proxy.requests)
     np.testing.assert_array_equal(read(f"{store.url}/ckpt", "large"), LARGE[::-1])

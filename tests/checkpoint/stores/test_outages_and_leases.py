@@ -1,5 +1,6 @@
 """A job's directory on an object store: one live writer, and a store that goes away."""
 
+import re
 import signal
 import subprocess
 import sys
@@ -52,10 +53,15 @@ def test_a_live_writer_keeps_a_second_out_until_it_closes(store, thread_job):
     first, second = (thread_job(name=name, checkpoints={"directory": store.url}) for name in "ab")
     first.run(save, 1)
 
-    def stored():  # the first job goes on writing its record
-        return [name for name in store.names() if not name.startswith("record/")]
+    def stored():
+        """The first job goes on writing its record, which another would join through `jobs/`."""
+        for job in (first, second):
+            job._telemetry._recorder.catch_up(60)
+        return [name for name in store.names() if not re.match("record/(?!jobs/)", name)]
 
+    first._telemetry._recorder.wait_for_folder()
     before = stored()
+    assert sum(name.startswith("record/jobs/") for name in before) == 1
     with pytest.raises(errors.FailedPreconditionError, match="the job 'a'"):
         second.run(save, 2)
     assert stored() == before
