@@ -72,15 +72,21 @@ class Sealed(NamedTuple):
 class _Pickler(cloudpickle.Pickler):
     handles: list[Any]
 
-    def persistent_id(self, value: Any) -> int | None:
+    def reducer_override(self, value: Any) -> Any:
+        """Not `persistent_id`, which is also called for every number, string and tuple."""
         if not isinstance(value, (ObjectRef, ActorHandle)):
-            return None
+            return super().reducer_override(value)  # type: ignore[no-untyped-call]
         self.handles.append(value)
-        return len(self.handles) - 1
+        return _Handle, (len(self.handles) - 1,)
+
+
+class _Handle:
+    """Stands in a pickle for a look-up among its `handles`."""
 
 
 class _Unpickler(pickle.Unpickler):
     handles: list[Any]
 
-    def persistent_load(self, number: int) -> Any:
-        return self.handles[number]
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self.handles.__getitem__ if found is _Handle else found

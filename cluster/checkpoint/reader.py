@@ -17,20 +17,20 @@ from cluster.checkpoint.pieces.cursors import Cursor, side_by_side
 from cluster.checkpoint.pieces.data_in import (
     Extent,
     Location,
-    Wanted,
     check_apart,
     damaged,
     naming,
     read_all,
     with_name,
 )
+from cluster.checkpoint.pieces.delivery import Wanted
 from cluster.checkpoint.pieces.indexing import window_of
 from cluster.checkpoint.pieces.threads import run_all
 from cluster.checkpoint.pieces.tiling import Tiling, describe, fits, split
 from cluster.core import boxes, errors
 from cluster.core.boxes import Box
 from cluster.core.dtypes import STRING, Array, DType, Opaque, Shape, name_of
-from cluster.core.memory import check_fits
+from cluster.core.limits import check_fits
 from cluster.storage.base import Files
 
 Needs: TypeAlias = Mapping[str, Sequence[int]]  # by tensor, positions among its pieces
@@ -117,7 +117,7 @@ class Reader(ABC):
                 check_apart(self.path, (location for location, _ in plan.values()))
         array = self._allocate(name, box)
         for piece in wanted:
-            piece.targets.append((box, array))
+            piece.add(box, array)
         _carry_out(plan)
         return array if selection is None else np.array(array[selection], order="C", copy=None)
 
@@ -135,7 +135,7 @@ class Reader(ABC):
                     f"{describe(box)} is outside tensor {name!r}, whose shape is {info.shape}"
                 )
             for piece in self._add_to_plan(plan, name, tensor, box):
-                piece.targets.append((box, array))
+                piece.add(box, array)
             shape = boxes.shape_of(box)
             fits_dtype = cast or array.dtype == info.dtype
             if array.shape != shape or not fits_dtype or not array.flags.writeable:
@@ -268,7 +268,8 @@ def _carry_out(plan: _Plan) -> None:
 def _decode(load: Callable[[], Array], wanted: Wanted) -> None:
     with naming(wanted.name):
         values = load()
-    wanted.deliver(wanted.box, values.reshape(boxes.shape_of(wanted.box)))
+    chunk = wanted.as_one_chunk()
+    wanted.deliver(chunk, values.reshape(chunk.shape))
 
 
 STREAM_BYTES = 8 << 20  # of one tensor that is in memory at a time

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _NEVER = 1 << 30
+_YOUNG = 50_000  # objects between collections, which most records then do not live to see
 _lock = threading.Lock()
 _holders = 0
-_usual = 0
+_usual = gc.get_threshold()
 
 
 @contextmanager
@@ -22,17 +23,16 @@ def no_full_collections() -> Iterator[None]:
     with _lock:
         young, middle, old = gc.get_threshold()
         if old != _NEVER:
-            _usual = old
-            gc.set_threshold(young, middle, _NEVER)
+            _usual = young, middle, old
+            gc.set_threshold(young and max(young, _YOUNG), middle, _NEVER)  # 0 means off
         _holders += 1
     try:
         yield
     finally:
         with _lock:
             _holders -= 1
-            young, middle, old = gc.get_threshold()
-            if not _holders and old == _NEVER:  # else the program has set its own since
-                gc.set_threshold(young, middle, _usual)
+            if not _holders and gc.get_threshold()[2] == _NEVER:  # else the program has set its own
+                gc.set_threshold(*_usual)
 
 
 @functools.cache

@@ -1,16 +1,12 @@
 """How many threads a context gets, and the one setting of BLAS that a process's contexts share."""
 
-import os
 import threading
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 from cluster.core import wording
 from cluster.core.errors import InvalidArgumentError
-from cluster.eager.limits import cgroup_folders
+from cluster.core.limits import usable_cores
 
 MAX_THREADS = 1024
 
@@ -38,25 +34,6 @@ class Threads:
 
     def __str__(self) -> str:
         return f"{self.intra} intra-op and {wording.count(self.inter, 'inter-op thread')}"
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on, or fewer if its cgroup has a quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, int(min([cores or 1, *cgroup_quotas(Path("/"))])))
-
-
-@cache
-def cgroup_quotas(root: Path) -> tuple[float, ...]:
-    """The CPU quota, in cores, of this process's cgroups and their ancestors."""
-    quotas = []
-    for folder, version in cgroup_folders(root, "cpu"):
-        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if version == 1 else ("cpu.max",)
-        with suppress(OSError, ValueError):  # no quota is "max", or -1 in version 1
-            quota, period = map(int, " ".join((folder / f).read_text() for f in files).split())
-            if quota > 0:
-                quotas.append(quota / period)
-    return tuple(quotas)
 
 
 class _Blas:

@@ -9,10 +9,10 @@ import numpy as np
 from cluster.core import dtypes
 from cluster.core.dtypes import STRING, Array, DType, Opaque, Shape
 from cluster.core.errors import InvalidArgumentError, ResourceExhaustedError, UnimplementedError
+from cluster.core.limits import memory_limit
 from cluster.core.protos.graph_pb2 import AttrValue, NameAttrList
 from cluster.core.protos.tensor_pb2 import TensorProto
 from cluster.core.protos.tensor_shape_pb2 import TensorShapeProto
-from cluster.eager.limits import memory_limit
 
 REF_OFFSET = 100  # a ref type's number is its base type's plus this
 # The list that holds a dtype's values, and the type that they are stored as.

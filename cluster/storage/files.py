@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 
 from cluster.core.errors import NotFoundError
-from cluster.core.memory import check_fits
+from cluster.core.limits import check_fits
 from cluster.storage.base import Files, Sink, Source, Storage
 from cluster.storage.buckets import check_limit
 from cluster.storage.object_store import ObjectSource, ObjectStore, buckets_for

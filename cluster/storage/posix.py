@@ -40,8 +40,12 @@ def explained(action: str, path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        kind, cure = _FAILURES.get(error.errno, (errors.UnavailableError, "check the storage"))
-        raise kind(f"cannot {action} {path} ({error.strerror}): {cure}") from error
+        raise _explain(action, path, error) from error
+
+
+def _explain(action: str, path: str, error: OSError) -> errors.Error:
+    kind, cure = _FAILURES.get(error.errno, (errors.UnavailableError, "check the storage"))
+    return kind(f"cannot {action} {path} ({error.strerror}): {cure}")
 
 
 def is_stale_handle(error: errors.Error) -> bool:
@@ -90,14 +94,16 @@ class DiskSource:
         end = offset + len(buffer)
         if self._past_cache:
             offset += direct.read_into(self._descriptor, offset, buffer)
-        with explained("read", self._path):
-            while offset < end:
+        while offset < end:
+            try:  # for each chunk of a restore, where `explained` would cost too much
                 count = os.preadv(self._descriptor, [buffer[offset - end :]], offset)
-                if not count:
-                    raise errors.DataLossError(
-                        f"{self._path} is truncated: it ends before byte {end:,}. Use another copy"
-                    )
-                offset += count
+            except OSError as error:
+                raise _explain("read", self._path, error) from error
+            if not count:
+                raise errors.DataLossError(
+                    f"{self._path} is truncated: it ends before byte {end:,}. Use another copy"
+                )
+            offset += count
 
     def close(self) -> None:
         with suppress(OSError):  # what was read is read, even if the file has gone since

@@ -25,3 +25,14 @@ def test_a_programs_young_cycles_are_still_freed():
         kept = [[] for _ in range(100_000)]  # a look at `cycle` meanwhile could make it old
         del kept
         assert cycle() is None
+
+
+def test_a_collector_that_the_program_turned_off_stays_off():
+    usual = gc.get_threshold()
+    gc.set_threshold(0)
+    try:
+        with no_full_collections():
+            assert gc.get_threshold()[0] == 0
+        assert gc.get_threshold() == (0, *usual[1:])
+    finally:
+        gc.set_threshold(*usual)

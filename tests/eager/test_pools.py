@@ -9,6 +9,7 @@ import pytest
 from threadpoolctl import threadpool_info
 
 from cluster import Context, errors, start
+from cluster.core import limits
 from cluster.eager import splitting, threads
 from cluster.eager.binding import call_for
 from cluster.eager.signature import signature_of
@@ -46,7 +47,7 @@ def test_cgroup_quotas(tmp_path, line, files, quotas):
     for name, text in {"proc/self/cgroup": line, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert threads.cgroup_quotas(tmp_path) == quotas
+    assert limits.cgroup_quotas(tmp_path) == quotas
 
 
 @pytest.mark.parametrize("count", [-1, 1.5, True, 10**6])

@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 
 from cluster import errors, graph
 from cluster.cli.app import app
+from cluster.core.limits import memory_limit
 from cluster.core.protos.graph_pb2 import GraphDef
-from cluster.eager.limits import memory_limit
 from cluster.graph.values import decode_tensor, encode_shape
 
 

@@ -22,7 +22,7 @@ from cluster.checkpoint.pieces.tiling import split
 from cluster.core import boxes
 from cluster.core.boxes import Box
 from cluster.core.dtypes import Array
-from cluster.core.memory import check_fits
+from cluster.core.limits import check_fits
 from cluster.storage.base import Source
 
 _MAX_OPEN_FILES = 64

@@ -4,8 +4,8 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -13,6 +13,7 @@ import numpy as np
 
 from cluster.checkpoint.pieces.arena import aligned
 from cluster.checkpoint.pieces.checksum import MASKED_CRC32C, Crc, combine
+from cluster.checkpoint.pieces.delivery import Wanted
 from cluster.checkpoint.pieces.threads import SPAN_BYTES, THREADS, own_cores, run_all
 from cluster.checkpoint.pieces.tiling import split
 from cluster.core import boxes
@@ -65,45 +66,23 @@ class Coded:
 Location: TypeAlias = Extent | Coded
 
 
-@dataclass(slots=True)
-class Wanted:
-    """A stored piece, and the arrays that want some of it, each with the box that it holds."""
-
-    name: str
-    box: Box
-    dtype: np.dtype[Any]  # as stored; a target's may differ
-    targets: list[tuple[Box, Array]] = field(default_factory=list)
-
-    def deliver(self, box: Box, values: Array, done: Array | None = None) -> None:
-        """Copies `values`, the part `box` of the piece, to each target but `done`."""
-        for window, array in self.targets:
-            if array is done:
-                continue
-            if window == box:
-                array[...] = values
-            elif shared := _shared_part(window, box):
-                array[shared[0]] = values[shared[1]]
-
-
-@lru_cache(maxsize=1 << 12)  # tensors of one shape are mostly cut alike
-def _shared_part(window: Box, box: Box) -> tuple[Any, Any] | None:
-    """The index of what both boxes hold, within each of them."""
-    shared = boxes.overlap(window, box)
-    return None if shared is None else (boxes.index(shared, window), boxes.index(shared, box))
-
-
 Read = tuple[Extent, Wanted]
 
 
-@contextmanager
-def naming(name: str) -> Iterator[None]:
-    """Adds the tensor's name to an error that names a file."""
-    try:
-        yield
-    except Error as error:
-        raise with_name(name, error) from error.__cause__
-    except MemoryError:
-        raise too_large(f"a stored piece of tensor {name!r}") from None
+class naming:
+    """Adds the tensor's name to an error that names a file. Cheaper than a generator."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        return
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Error):
+            raise with_name(self._name, error) from error.__cause__
+        if isinstance(error, MemoryError):
+            raise too_large(f"a stored piece of tensor {self._name!r}") from None
 
 
 def too_large(what: str) -> ResourceExhaustedError:
@@ -179,7 +158,8 @@ def _schedule(tasks: list[_Task]) -> tuple[int, list[list[int]]]:
     threads = min(own_cores(), THREADS)
     if len(tasks) > threads and _is_cached(tasks[len(tasks) // 2]):
         total = sum(task.stop - task.start for task in tasks)
-        return threads, _neighbours(tasks, total // (threads * _GROUPS_PER_THREAD))
+        groups = 1 if threads == 1 else threads * _GROUPS_PER_THREAD
+        return threads, _neighbours(tasks, total // groups)
     return THREADS, [[at] for at in range(len(tasks))]
 
 
@@ -212,7 +192,7 @@ def _spans(extent: Extent, wanted: Wanted) -> Iterator[_Task]:
     for box in split(wanted.box, SPAN_BYTES // itemsize):
         stop = offset + boxes.size_of(box) * itemsize
         reads_all = extent.masked_crc is not None or all(
-            _landing_place(wanted, chunk)[2] for chunk in split(box, CHUNK_BYTES // itemsize)
+            chunk.parts for chunk in wanted.chunks(box, CHUNK_BYTES // itemsize)
         )
         work = partial(_read_span, extent, wanted, box, offset)
         yield _Task(extent, wanted.name, offset, stop, reads_all, work)
@@ -223,47 +203,33 @@ def _read_span(
     extent: Extent, wanted: Wanted, span: Box, start: int, source: Source
 ) -> tuple[int, int]:
     """Returns the span's CRC and length."""
-    dtype = wanted.dtype
-    staging = _staging(CHUNK_BYTES, dtype)
-    crc, offset = 0, start
+    dtype, staging, is_checked = wanted.dtype, _staging(), extent.masked_crc is not None
+    crc, offset, itemsize = 0, start, dtype.itemsize
     with naming(wanted.name):
-        for box in split(span, len(staging)):
-            count = boxes.size_of(box)
-            owner, values, needed = _landing_place(wanted, box)
-            if needed or extent.masked_crc is not None:
+        for chunk in wanted.chunks(span, CHUNK_BYTES // itemsize):
+            size = chunk.size * itemsize
+            if chunk.parts or is_checked:
+                landed, values = wanted.landing_place(chunk)
                 if values is None:
-                    values = staging[:count].reshape(boxes.shape_of(box))
-                buffer = values.reshape(-1).view(np.uint8).data
-                if owner is not None:
-                    linux.make_resident(buffer)
+                    values = np.ndarray(chunk.shape, dtype, buffer := staging[:size])
+                else:
+                    linux.make_resident(buffer := values.reshape(-1).view(_BYTE).data)
                 source.read_into(offset, buffer)
-                if extent.masked_crc is not None:
+                if is_checked:
                     crc = extent.crc_kind.update(buffer, crc)
                 if extent.swapped:
                     swap_bytes(values)
-                wanted.deliver(box, values, done=owner)
-            offset += count * dtype.itemsize
+                wanted.deliver(chunk, values, landed)
+            offset += size
     return crc, offset - start
 
 
-def _staging(size: int, dtype: np.dtype[Any]) -> Array:
-    """This thread's, which stays in its core's cache."""
-    if len(getattr(_thread, "staging", b"")) < size:
-        _thread.staging = aligned((size,), _BYTE)
-    return np.frombuffer(_thread.staging, dtype, size // dtype.itemsize)
-
-
-def _landing_place(wanted: Wanted, box: Box) -> tuple[Array | None, Array | None, bool]:
-    """A target that holds all of `box` in one run, that run, and whether any target needs `box`."""
-    needed = False
-    for window, array in wanted.targets:
-        if (shared := _shared_part(window, box)) is None:
-            continue
-        needed, view = True, array[shared[0]]
-        is_all = view.size == boxes.size_of(box) and array.dtype == wanted.dtype
-        if is_all and view.flags.c_contiguous:
-            return array, view, True
-    return None, None, needed
+def _staging(size: int = 0) -> memoryview:
+    """This thread's, which stays in its core's cache. It has room for a chunk, and for `size`."""
+    staging: memoryview | None = getattr(_thread, "staging", None)
+    if staging is None or len(staging) < max(size, CHUNK_BYTES):
+        staging = _thread.staging = aligned((max(size, CHUNK_BYTES),), _BYTE).data
+    return staging
 
 
 def _batches(reads: Sequence[Read]) -> Iterator[_Task]:
@@ -275,7 +241,7 @@ def _batches(reads: Sequence[Read]) -> Iterator[_Task]:
     for in_file in by_file.values():
         start = end = -CHUNK_BYTES
         for read in sorted(in_file, key=lambda read: read[0].offset):
-            _, offset, size, *_ = read[0]
+            offset, size = read[0].offset, read[0].size
             if offset != end or offset + size > start + CHUNK_BYTES:
                 batches.append([])
                 start = offset
@@ -289,7 +255,8 @@ def _batches(reads: Sequence[Read]) -> Iterator[_Task]:
 
 def _read_batch(batch: list[Read], source: Source) -> None:
     (first, wanted), (last, _) = batch[0], batch[-1]
-    staging = _staging(last.offset + last.size - first.offset, _BYTE).data
+    size = last.offset + last.size - first.offset
+    staging = _staging(size)[:size]
     with naming(wanted.name):
         source.read_into(first.offset, staging)
     for extent, wanted in batch:
@@ -298,10 +265,11 @@ def _read_batch(batch: list[Read], source: Source) -> None:
         kind = extent.crc_kind
         if extent.masked_crc is not None and extent.masked_crc != kind.mask(kind.update(stored, 0)):
             raise _damage(extent, wanted)
-        values: Array = np.ndarray(boxes.shape_of(wanted.box), wanted.dtype, stored)
+        chunk = wanted.as_one_chunk()
+        values: Array = np.ndarray(chunk.shape, wanted.dtype, stored)
         if extent.swapped:
             swap_bytes(values)
-        wanted.deliver(wanted.box, values)
+        wanted.deliver(chunk, values)
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+from cluster.core.limits import usable_cores
 from cluster.storage.buckets import CONNECTIONS
 from cluster.storage.files import is_url
 
@@ -33,8 +34,8 @@ def sharing_cores(ranks: int) -> Iterator[None]:
 
 
 def own_cores() -> int:
-    """This rank's share of the machine's cores, rounded up."""
-    return -(-CORES // _sharers.get())
+    """This rank's share of the machine's cores, rounded up, or the fewer that it may use."""
+    return min(-(-CORES // _sharers.get()), usable_cores())
 
 
 def run_all(tasks: Sequence[Callable[[], T]], threads: int = THREADS) -> list[T]:

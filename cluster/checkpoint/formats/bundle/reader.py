@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
 from google.protobuf.message import DecodeError
@@ -28,6 +28,7 @@ from cluster.core import boxes
 from cluster.core.dtypes import STRING, Array, Opaque, Shape, from_code
 from cluster.core.errors import DataLossError, Error, NotFoundError, UnimplementedError
 from cluster.core.protos.tensor_bundle_pb2 import BundleEntryProto, BundleHeaderProto
+from cluster.core.protos.tensor_shape_pb2 import TensorShapeProto
 from cluster.core.protos.versions_pb2 import VersionDef
 from cluster.storage.base import Files, Source
 from cluster.storage.buckets import CONNECTIONS
@@ -38,6 +39,7 @@ _VERSION = 1
 _MAX_SHARDS = 1_000_000
 
 Entries: TypeAlias = dict[bytes, bytes]
+_shape_proto = lru_cache(maxsize=1 << 12)(tensor_slices.encode_shape)  # to compare with, only
 
 
 def encode_header(shard_count: int, big_endian: bool) -> bytes:
@@ -231,7 +233,7 @@ class _Kind:
         self.info = TensorInfo(listing.shape, dtype)
         self.tiling = Tiling(listing.boxes) if listing.boxes else uncut(listing.shape)
         self._index, self._code, self._suffixes = index, listing.code, listing.suffixes or [b""]
-        self._expected: dict[int, tuple[Shape, int]] = {}
+        self._expected: dict[int, tuple[Shape, TensorShapeProto, int]] = {}
         self._itemsize, self._decode = 0, None
         if isinstance(dtype, Opaque) or dtype == STRING:
             self._decode = variants.digests if isinstance(dtype, Opaque) else _read_strings
@@ -239,16 +241,18 @@ class _Kind:
             self._itemsize = dtype.itemsize
 
     def locate(self, stem: bytes, position: int) -> Location:
-        index, key, box = self._index, stem + self._suffixes[position], self.tiling.pieces[position]
-        if position not in self._expected:
+        index, box = self._index, self.tiling.pieces[position]
+        if (expected := self._expected.get(position)) is None:
             shape = boxes.shape_of(box)
-            self._expected[position] = shape, math.prod(shape)
-        shape, count = self._expected[position]
-        piece = index.entry(key)
+            expected = self._expected[position] = shape, _shape_proto(shape), math.prod(shape)
+        shape, usual_form, count = expected
+        piece = index.entry(stem + self._suffixes[position])
         if piece.dtype != self._code:
             raise damaged(index.path, "a piece has another dtype than its tensor")
         plausible = piece.size >= count if self._decode else piece.size == count * self._itemsize
-        if not plausible or tuple([dim.size for dim in piece.shape.dim]) != shape:
+        if not plausible or (
+            piece.shape != usual_form and tuple([dim.size for dim in piece.shape.dim]) != shape
+        ):
             raise damaged(index.path, f"{piece.size:,} stored bytes are not {describe(box)}")
         extent = index.extent(piece)
         if self._decode:

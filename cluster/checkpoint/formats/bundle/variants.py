@@ -14,7 +14,7 @@ from cluster.checkpoint.pieces.checksum import crc32c, mask
 from cluster.checkpoint.pieces.data_in import Extent, bad_checksum, damaged, opened
 from cluster.checkpoint.pieces.threads import SPAN_BYTES
 from cluster.core.dtypes import Array
-from cluster.core.memory import check_fits
+from cluster.core.limits import check_fits
 from cluster.storage.files import read_range
 
 _MAX_VARINT_BYTES = 10

@@ -15,7 +15,7 @@ from cluster.checkpoint.pieces.data_in import Coded, Location, damaged
 from cluster.core import boxes
 from cluster.core.dtypes import Array
 from cluster.core.errors import DataLossError
-from cluster.core.memory import check_fits
+from cluster.core.limits import check_fits
 from cluster.storage.base import Files
 
 log = logging.getLogger("podslice")

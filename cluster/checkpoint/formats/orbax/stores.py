@@ -14,7 +14,7 @@ from cluster.checkpoint.formats.orbax.runs import REQUESTS
 from cluster.checkpoint.pieces.data_in import Extent, check_within, damaged, open_file, opened
 from cluster.checkpoint.pieces.threads import SPAN_BYTES, run_all
 from cluster.core.errors import FailedPreconditionError, NotFoundError
-from cluster.core.memory import check_fits
+from cluster.core.limits import check_fits
 from cluster.storage.base import Files, Source
 from cluster.storage.files import is_url
 

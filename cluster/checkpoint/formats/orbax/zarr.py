@@ -25,7 +25,7 @@ from cluster.checkpoint.pieces.tiling import Tiling
 from cluster.core import boxes, dtypes
 from cluster.core.dtypes import STRING, Array, Shape
 from cluster.core.errors import InvalidArgumentError
-from cluster.core.memory import check_fits
+from cluster.core.limits import check_fits
 
 MAX_CHUNKS = 1 << 20  # of one array; Orbax writes about one for each device
 _BEST_RATIO = 1 << 15  # of Zstandard: a block of 128 KiB takes at least 4 bytes

@@ -32,3 +32,32 @@ def memory_limit(root: Path = Path("/")) -> int:
         with suppress(OSError, ValueError):  # no limit is "max"
             limits.append(int(file.read_text()))
     return min(limits)
+
+
+def check_fits(size: int) -> None:
+    """Raises MemoryError for more bytes than this process may have.
+
+    An allocation can succeed and the process be killed as it is filled, and a sparse file can back
+    any size that it claims.
+    """
+    if size > (limit := memory_limit()):
+        raise MemoryError(f"{size:,} bytes are needed, and this process may have {limit:,}")
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, or fewer if its cgroup has a quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, int(min([cores or 1, *cgroup_quotas(Path("/"))])))
+
+
+@cache
+def cgroup_quotas(root: Path) -> tuple[float, ...]:
+    """The CPU quota, in cores, of this process's cgroups and their ancestors."""
+    quotas = []
+    for folder, version in cgroup_folders(root, "cpu"):
+        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if version == 1 else ("cpu.max",)
+        with suppress(OSError, ValueError):  # no quota is "max", or -1 in version 1
+            quota, period = map(int, " ".join((folder / f).read_text() for f in files).split())
+            if quota > 0:
+                quotas.append(quota / period)
+    return tuple(quotas)
