@@ -22,7 +22,7 @@ from actors.code import Code, Installer
 from actors.packing import unpack
 from cluster.backends import jax_system
 from cluster.core import ray_internals
-from cluster.core.collector import freeze_imports
+from cluster.core.collector import freeze_imports, no_full_collections
 from cluster.core.errors import InvalidArgumentError
 from cluster.runtime.runner import HostOutcome
 
@@ -116,10 +116,11 @@ class WorkerActor:
         index: int,
         neighbours: int,
     ) -> Threads:
-        from actors.transport import RayTransport
-        from cluster.backends.backend import Backend
-        from cluster.runtime.activity import Activity
-        from cluster.runtime.host import Host
+        with no_full_collections():
+            from actors.transport import RayTransport
+            from cluster.backends.backend import Backend
+            from cluster.runtime.activity import Activity
+            from cluster.runtime.host import Host
 
         global serving
         serving = system

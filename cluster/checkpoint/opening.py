@@ -10,7 +10,6 @@ from cluster.checkpoint.formats.bundle.names import index_file, prefix_of
 from cluster.checkpoint.formats.foreign import find_foreign, is_torch_file
 from cluster.checkpoint.formats.registry import DIRECTORY_FORMATS, FORMATS
 from cluster.checkpoint.formats.safetensors.reader import INDEX_SUFFIX, SUFFIX, SafetensorsReader
-from cluster.checkpoint.formats.torch.finding import refuse_misnamed
 from cluster.checkpoint.reader import Reader
 from cluster.core.errors import (
     DataLossError,
@@ -65,6 +64,8 @@ def _open_files(path: str) -> Reader | None:
                 return reader
         except DataLossError:
             if name == "V1":
+                from cluster.checkpoint.formats.torch.finding import refuse_misnamed
+
                 refuse_misnamed(path)
                 _point_to_foreign(path)
             raise

@@ -16,8 +16,6 @@ from cluster.checkpoint.distributed.outages import Outage, is_transient
 from cluster.checkpoint.distributed.renaming import stored_name
 from cluster.checkpoint.distributed.restoring import MismatchError, Options
 from cluster.checkpoint.distributed.save_group import SaveGroup
-from cluster.checkpoint.formats.orbax.items import USUAL_ITEMS
-from cluster.checkpoint.formats.orbax.reader import implied_item
 from cluster.checkpoint.snapshots import catalog
 from cluster.checkpoint.snapshots.catalog import HeldSnapshot
 from cluster.checkpoint.snapshots.reader import MemoryDisks
@@ -181,6 +179,8 @@ class Resume:
 
         The program cannot mend that with a `rename`, which would not fit podslice's later steps.
         """
+        from cluster.checkpoint.formats.orbax.items import USUAL_ITEMS
+        from cluster.checkpoint.formats.orbax.reader import implied_item
 
         def find() -> str | None:
             keys = [

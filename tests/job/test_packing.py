@@ -51,4 +51,6 @@ def test_whoever_holds_a_workers_handle_loads_no_runtime(run_python):
         assert not {"cluster.eager", "cluster.checkpoint"} & sys.modules.keys()
         import actors.transport, cluster.runtime.work
         assert not {"cluster.config.models", "ruamel.yaml"} & sys.modules.keys()
+        foreign = {f"cluster.checkpoint.formats.{name}.reader" for name in ("orbax", "torch")}
+        assert "cluster.checkpoint.opening" in sys.modules and not foreign & sys.modules.keys()
     """)
