@@ -7,16 +7,15 @@ from ray.exceptions import GetTimeoutError, RayTaskError
 
 from actors import output
 from actors.hosts import DEATHS
+from cluster.checkpoint.distributed.committer import GRACE_SECONDS
 from cluster.comm.failure import LostError
 from cluster.core.errors import DeadlineExceededError
-
-_GRACE_SECONDS = 60.0  # for a dead writer's lease to run out
 
 
 def call(system: Any, fence: str, timeout: float, method: str, *arguments: Any) -> Any:
     try:
         result, records = ray.get(
-            system.commit.remote(fence, method, *arguments), timeout=timeout + _GRACE_SECONDS
+            system.commit.remote(fence, method, *arguments), timeout=timeout + GRACE_SECONDS
         )
     except RayTaskError as error:
         raise error.cause from None

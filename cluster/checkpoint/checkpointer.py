@@ -43,7 +43,7 @@ class Checkpointer:
     `group` is the processes that save together: "jax", "torch", "alone" or a job's `worker`. By
     default it is the distributed runtime that this process has joined, or else this process alone.
     All of them call `save`, `restore` and `watch`, in one order. `timeout` is how many seconds they
-    wait for one that is silent, and for storage that is away.
+    wait for one that is silent, and for storage that is away or hangs.
     """
 
     def __init__(

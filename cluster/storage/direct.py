@@ -11,7 +11,6 @@ import mmap
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -21,6 +20,7 @@ from cluster.storage import linux
 
 LEAST_BYTES = 16 << 20  # a smaller file is done before the set-up pays
 STAGING_BYTES = 4 << 20
+_COPIED_WITH_GIL = 64 << 10  # bytes
 PAGE = mmap.PAGESIZE
 _O_DIRECT: int = getattr(os, "O_DIRECT", 0)
 _thread = threading.local()
@@ -58,7 +58,10 @@ class DirectFile:
         for group in regrouped(buffers, len(staging) - PAGE):
             start = stop = offset % PAGE
             for view in group:
-                staging[stop : stop + len(view)] = view
+                if len(view) < _COPIED_WITH_GIL:
+                    staging[stop : stop + len(view)] = view
+                else:  # or a background save would keep the program waiting for the GIL
+                    np.asarray(staging[stop : stop + len(view)])[...] = np.asarray(view)
                 stop += len(view)
             self._send(staging, offset - start, start, stop)
             offset += stop - start
@@ -138,10 +141,7 @@ def regrouped(buffers: Sequence[bytes | memoryview], size: int) -> Iterator[list
 def _staging() -> memoryview:
     """This thread's. In huge pages a transfer is one request to the disk, not many short ones."""
     if not hasattr(_thread, "staging"):
-        pages = mmap.mmap(-1, STAGING_BYTES, mmap.MAP_PRIVATE)
-        with suppress(OSError, AttributeError):  # a system that has none
-            pages.madvise(mmap.MADV_HUGEPAGE)
-        _thread.staging = memoryview(pages)
+        _thread.staging = linux.huge_buffer(STAGING_BYTES)
     staging: memoryview = _thread.staging
     return staging
 

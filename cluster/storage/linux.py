@@ -6,6 +6,7 @@ import mmap
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_uint, c_void_p
 
 _ARGUMENTS = {
@@ -35,6 +36,14 @@ def allocate(descriptor: int, size: int) -> bool:
 def start_writeback(descriptor: int, offset: int, size: int) -> None:
     """So that a sync has little left to do. Only a hint: the sync reports errors."""
     _function("sync_file_range")(descriptor, offset, size, _SYNC_FILE_RANGE_WRITE)
+
+
+def huge_buffer(size: int) -> memoryview:
+    """Aligned memory, in huge pages if the system has them."""
+    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with suppress(OSError, AttributeError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(pages)
 
 
 def make_resident(buffer: memoryview) -> None:

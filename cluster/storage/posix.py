@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from cluster.core import errors
+from cluster.core.deadlines import note_progress
 from cluster.storage import direct, linux, mounts, stale_metadata
 from cluster.storage.locks import FileLock
 
@@ -91,6 +92,7 @@ class DiskSource:
         self._past_cache = is_large and linux.is_uncached(self._descriptor, offset + size // 2)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
+        note_progress()
         end = offset + len(buffer)
         if self._past_cache:
             offset += direct.read_into(self._descriptor, offset, buffer)
@@ -125,6 +127,7 @@ class _Sink:
                 self._direct = direct.DirectFile.over(self._descriptor, total)
 
     def write_at(self, offset: int, buffers: Sequence[bytes | memoryview]) -> None:
+        note_progress()
         end = offset
         with explained("write", self._path):
             if self._direct is not None:

@@ -18,6 +18,8 @@ from cluster.checkpoint.formats.bundle.writer import Destination
 from cluster.core.errors import FailedPreconditionError
 from cluster.storage.files import is_url
 
+GRACE_SECONDS = 60.0  # beyond a call's timeout, for a dead writer's lease to run out
+
 
 class Committer:
     """One save at a time. `memory` starts the names of local files that outlast this process."""

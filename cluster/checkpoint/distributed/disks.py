@@ -3,13 +3,15 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 from cluster.checkpoint import opening
 from cluster.checkpoint.reader import Reader
 from cluster.comm.failure import Failure
 from cluster.comm.group import Group
-from cluster.core.errors import FailedPreconditionError, NotFoundError
+from cluster.core.deadlines import unless_stalled
+from cluster.core.errors import DeadlineExceededError, FailedPreconditionError, NotFoundError
 from cluster.storage.base import Files
 from cluster.storage.files import is_url, storage_for
 from cluster.storage.paths import files_to_write
@@ -23,7 +25,11 @@ class Disks:
 
     def at_home(self, path: str, function: Callable[..., T], *arguments: Any) -> T:
         """Calls a picklable function on the node whose copy of `path` counts."""
-        return function(*arguments)
+        return self.here(path, partial(function, *arguments))
+
+    def here(self, path: str, work: Callable[[], T]) -> T:
+        """Does `work` on `path` as this rank sees it. In a job, a stall shows as a hang."""
+        return work()
 
     def route_save(self, prefix: str, folder: str) -> object:
         """On rank 0: what every rank's `write` needs, for parts that go into `folder`."""
@@ -40,7 +46,8 @@ class Disks:
 
         def write() -> T:
             # Even a rank with nothing to write, since it could not restore what the others wrote.
-            if group.rank != 0 and route is not None and not storage_for(route).is_directory(route):
+            is_checked = group.rank != 0 and route is not None
+            if is_checked and not self.here(route, partial(storage_for(route).is_directory, route)):
                 raise FailedPreconditionError(
                     f"rank {group.rank} does not see what rank 0 has made in "
                     f"{os.path.dirname(route)}, so nothing was saved: {SHARING_CURE}"
@@ -55,7 +62,7 @@ class Disks:
     @contextmanager
     def find(self, path: str) -> Iterator[tuple[Reader, object]]:
         """On rank 0: the checkpoint that `path` means now, and what every rank's `read` needs."""
-        yield opening.open(path), None
+        yield self.here(path, partial(opening.open, path)), None
 
     @contextmanager
     def read(self, reader: Reader, route: Any, rank: int) -> Iterator[Reader]:
@@ -73,3 +80,19 @@ class Disks:
     def strays(self, group: Group, directory: str) -> list[int]:
         """Collective. The ranks with checkpoints in a `directory` that is their own."""
         return []
+
+
+class TimedDisks(Disks):
+    """Outside a job, where a rank that a hung disk holds would send heartbeats for ever."""
+
+    def __init__(self, rank: int, timeout: float) -> None:
+        self._rank, self._timeout = rank, timeout
+
+    def here(self, path: str, work: Callable[[], T]) -> T:
+        if is_url(path):  # each request has a deadline
+            return work()
+        late = DeadlineExceededError(
+            f"the file system of {path} did not answer rank {self._rank} within `timeout` "
+            f"({self._timeout:g} s): check its mount, or allow longer"
+        )
+        return unless_stalled(self._timeout, work, late)

@@ -181,7 +181,7 @@ class Loader:
                 reader.read_into(self._reads(reader, duties, arrays), cast=True)
             return reader
 
-        reader = group.on_every(signature, read_own)
+        reader = group.on_every(signature, partial(self._disks.here, self._path, read_own))
         if self._passed_on:
             assert isinstance(group, Channel)
             inboxes = {

@@ -4,7 +4,7 @@ import os
 from functools import partial
 
 from cluster.checkpoint.directory import preflight
-from cluster.checkpoint.directory.preflight import Stage
+from cluster.checkpoint.directory.preflight import Stage, place_marker
 from cluster.checkpoint.directory.run_directory import DirectorySpec
 from cluster.checkpoint.distributed.disks import SHARING_CURE
 from cluster.checkpoint.distributed.save_group import SaveGroup, Standalone
@@ -21,10 +21,11 @@ def check_storage(ranks: SaveGroup, group: Group, spec: DirectorySpec, stage: St
     if not group.on_first(_SIGNATURE, partial(ranks.commit, "ask", spec, "preflight", stage)):
         return
     is_standalone, marker = isinstance(ranks, Standalone), None
+    here = partial(ranks.disks.here, directory)
     if not is_url(directory):
         if not is_standalone or ranks.size == 1:
             return  # a job's host that cannot write there streams to the driver's node
-        marker = group.on_first(_SIGNATURE, partial(preflight.place_marker, directory))
+        marker = group.on_first(_SIGNATURE, partial(here, partial(place_marker, directory)))
 
     def check() -> None:
         if is_standalone and ranks.rank == 0:
@@ -38,7 +39,7 @@ def check_storage(ranks: SaveGroup, group: Group, spec: DirectorySpec, stage: St
             preflight.probe(directory, f"That is on {who}: every {ranks.noun} writes there")
 
     try:
-        group.on_every(_SIGNATURE, check)
+        group.on_every(_SIGNATURE, partial(here, check))
     finally:
         if marker is not None and ranks.rank == 0:
-            DISK.discard(marker)
+            here(partial(DISK.discard, marker))

@@ -1,5 +1,6 @@
 """The processes that save together, as one of them sees them."""
 
+import threading
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -9,17 +10,17 @@ from typing import Any
 from cluster.checkpoint.directory.lease import Holder
 from cluster.checkpoint.directory.owner import Owner
 from cluster.checkpoint.directory.run_directory import DirectorySpec
-from cluster.checkpoint.distributed.committer import Committer
-from cluster.checkpoint.distributed.disks import Disks
+from cluster.checkpoint.distributed.committer import GRACE_SECONDS, Committer
+from cluster.checkpoint.distributed.disks import Disks, TimedDisks
 from cluster.checkpoint.distributed.observer import Observer
 from cluster.checkpoint.distributed.restoring import Load, Options
-from cluster.checkpoint.distributed.save_task import within
 from cluster.checkpoint.distributed.saver import Saver
 from cluster.checkpoint.distributed.snapshot import Snapshot
 from cluster.checkpoint.leaves.handler import LeafHandler
 from cluster.checkpoint.leaves.registry import Handlers
 from cluster.comm.group import Group, Solo
 from cluster.comm.runtimes import GROUPS, find_runtime
+from cluster.core.deadlines import unless_stalled, within
 from cluster.core.errors import DeadlineExceededError, InvalidArgumentError
 from cluster.storage.paths import PathLike, as_path
 
@@ -103,13 +104,35 @@ class Standalone(SaveGroup):
         self._silence = timeout or (runtime and runtime.timeout) or _SILENCE_SECONDS
         self._saver = Saver(Observer())
         self._committer = Committer(Holder.here(uuid.uuid4().hex, "another Checkpointer"))
+        self._stalled: list[threading.Event] = []  # each is set once its call has ended after all
+        self.disks = TimedDisks(self.rank, self.timeout)
 
     @property
     def saver(self) -> Saver:
         return self._saver
 
     def commit(self, method: str, *arguments: Any) -> Any:
-        return getattr(self._committer, method)(*arguments)
+        """No call follows one that has stalled until that ends: an abort could undo a commit."""
+        ended = threading.Event()
+        late = DeadlineExceededError(
+            f"the checkpoints' storage did not answer rank {self.rank} within `timeout` "
+            f"({self.timeout:g} s): check it, or allow longer"
+        )
+
+        def call() -> Any:
+            try:
+                return getattr(self._committer, method)(*arguments)
+            finally:
+                ended.set()
+
+        if self._is_stalled():
+            raise late
+        try:
+            return unless_stalled(self.timeout + GRACE_SECONDS, call, late)
+        except DeadlineExceededError as error:
+            if error is late:
+                self._stalled.append(ended)
+            raise
 
     def for_call(self) -> Group:
         return Solo() if self._runtime is None else self._runtime.group(self._silence)
@@ -128,7 +151,11 @@ class Standalone(SaveGroup):
 
     def release(self, spec: DirectorySpec) -> None:
         self._saver.release()
-        self._committer.close()
+        if not self._is_stalled():
+            self._committer.close()
+
+    def _is_stalled(self) -> bool:
+        return not all(each.is_set() for each in self._stalled)
 
     def _await_lockstep(self, signature: str, check: Callable[[], None]) -> None:
         """Heartbeats go on meanwhile, so the group's own deadline would never come."""

@@ -4,13 +4,11 @@ Every rank's save thread runs it, and rank 0's leads. Each rank writes its own s
 """
 
 import os
-import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, wait
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 from cluster.checkpoint.directory.run_directory import DirectorySpec
 from cluster.checkpoint.distributed import kinds
@@ -23,6 +21,7 @@ from cluster.checkpoint.dtensor_prefixes import device_prefix
 from cluster.checkpoint.formats.bundle.writer import Destination, write_parts
 from cluster.comm.failure import Failure
 from cluster.comm.group import Group, without_failures
+from cluster.core.deadlines import within
 from cluster.core.errors import (
     DeadlineExceededError,
     Error,
@@ -30,8 +29,6 @@ from cluster.core.errors import (
     InvalidArgumentError,
 )
 from cluster.storage.base import Files
-
-T = TypeVar("T")
 
 
 class Home(Protocol):
@@ -191,19 +188,3 @@ class SaveTask:
         )
         seconds = time.monotonic() - started
         return SaveReport(request.prefix, len(self._snapshot.names), devices, seconds)
-
-
-def within(timeout: float, work: Callable[[], T], late: Error) -> T:
-    """Work that hangs, as on a dead file system, cannot be ended, but it can be left behind."""
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, name="podslice-write", daemon=True).start()
-    if not wait([outcome], timeout).done:
-        raise late
-    return outcome.result()

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from cluster.checkpoint.pieces.arena import aligned
 from cluster.checkpoint.pieces.checksum import MASKED_CRC32C, Crc, combine
 from cluster.checkpoint.pieces.delivery import Wanted
 from cluster.checkpoint.pieces.threads import SPAN_BYTES, THREADS, own_cores, run_all
@@ -228,7 +227,7 @@ def _staging(size: int = 0) -> memoryview:
     """This thread's, which stays in its core's cache. It has room for a chunk, and for `size`."""
     staging: memoryview | None = getattr(_thread, "staging", None)
     if staging is None or len(staging) < max(size, CHUNK_BYTES):
-        staging = _thread.staging = aligned((max(size, CHUNK_BYTES),), _BYTE).data
+        staging = _thread.staging = linux.huge_buffer(max(size, CHUNK_BYTES))
     return staging
 
 

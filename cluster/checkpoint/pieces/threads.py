@@ -3,9 +3,9 @@
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
+from functools import partial
 from typing import Any, TypeVar
 
 from cluster.core.limits import usable_cores
@@ -46,6 +46,7 @@ def run_all(tasks: Sequence[Callable[[], T]], threads: int = THREADS) -> list[T]
     failures: dict[int, BaseException] = {}
     # The threads share a counter, since a future for each span of a huge tensor would add up.
     positions, stop = iter(range(len(tasks))), threading.Event()
+    ended = threading.Semaphore(0)  # since a join that Ctrl-C interrupts cannot be made again
 
     def work() -> None:
         while not stop.is_set() and (position := next(positions, None)) is not None:
@@ -54,13 +55,22 @@ def run_all(tasks: Sequence[Callable[[], T]], threads: int = THREADS) -> list[T]
             except BaseException as error:
                 failures[position] = error
                 stop.set()
+        ended.release()
 
-    with ThreadPoolExecutor(threads, thread_name_prefix="podslice-checkpoint") as pool:
-        try:
-            for worker in [pool.submit(work) for _ in range(min(threads, len(tasks)))]:
-                worker.result()
-        finally:
-            stop.set()
+    # Daemons, unlike a pool's threads: Python could not exit past one that a hung disk holds.
+    workers: list[threading.Thread] = []
+    try:
+        for _ in range(min(threads, len(tasks))):
+            run = partial(copy_context().run, work)
+            worker = threading.Thread(target=run, name="podslice-checkpoint", daemon=True)
+            worker.start()
+            workers.append(worker)
+        for _ in workers:
+            ended.acquire()
+    finally:
+        stop.set()
+        for worker in workers:
+            worker.join()
     if failures:
         try:
             raise failures[min(failures)]

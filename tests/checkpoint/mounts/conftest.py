@@ -41,6 +41,7 @@ class Bucket:
 
     def __init__(self, port, folder, cleanup):
         self.name, self._port, self._folder, self._cleanup = uuid.uuid4().hex, port, folder, cleanup
+        self.daemons = {}  # by mount point
 
     def mount(self, *options):
         (point := self._folder / f"node {uuid.uuid4().hex[:8]}").mkdir()
@@ -56,6 +57,7 @@ class Bucket:
             daemon = subprocess.Popen(
                 [*command, self.name, point], stdout=output, stderr=output, env=env
             )
+        self.daemons[point] = daemon
         self._cleanup.callback(daemon.wait)
         self._cleanup.callback(daemon.kill)
         self._cleanup.callback(subprocess.run, ["fusermount3", "-uzq", point], timeout=60)

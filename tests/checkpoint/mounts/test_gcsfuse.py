@@ -2,6 +2,8 @@
 
 import os
 import re
+import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -11,6 +13,7 @@ import pytest
 from cluster import checkpoint, errors
 from cluster.checkpoint import Checkpointer
 from cluster.checkpoint.directory import lease
+from cluster.checkpoint.distributed import save_group
 from cluster.runtime.file_server import FileServer
 from cluster.storage import stale_metadata
 from cluster.storage.files import DISK
@@ -150,3 +153,27 @@ def test_a_bucket_that_takes_no_writes_is_refused_at_the_resume(bucket, options)
         train(folder)
     assert Checkpointer(folder).restore(state(0))[0] == 1
     assert sorted(os.listdir(folder)) == [name[4:] for name in bucket.names() if "/" in name]
+
+
+def test_a_frozen_mount_fails_each_call_and_the_run_goes_on_once_it_thaws(bucket, monkeypatch):
+    monkeypatch.setattr(save_group, "GRACE_SECONDS", 0)
+    train(run := (here := bucket.mount()) / "run", 1)
+    reader, writer = (Checkpointer(run, timeout=1) for _ in range(2))
+    before = set(threading.enumerate())
+    bucket.daemons[here].send_signal(signal.SIGSTOP)
+    try:
+        for call in (
+            lambda: checkpoint.restore(run, state(0), timeout=1),
+            lambda: reader.restore(state(0)),
+            lambda: writer.save(2, state(2)).result(),
+        ):
+            with pytest.raises(errors.DeadlineExceededError, match="did not answer rank 0"):
+                call()
+    finally:
+        bucket.daemons[here].send_signal(signal.SIGCONT)
+    for thread in set(threading.enumerate()) - before:
+        if thread.name == "podslice-storage":
+            thread.join(60)
+    writer.close()
+    assert train(run, 3) == 1
+    assert latest(run) == 3

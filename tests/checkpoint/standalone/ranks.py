@@ -84,10 +84,12 @@ def mishaps():
     note("fresh", lambda: run.restore({"w": 1}))
     note("sizes", lambda: save(run, 1, metrics={"loss": 1}))
     alone = {"group": "alone"}
-    own = ROOT / f"own-{RANK}"
+    own_bundle = ROOT / f"own-{RANK}"
     note(
         "alone",
-        lambda: checkpoint.restore(checkpoint.save(own, [RANK], **alone).prefix, [9], **alone),
+        lambda: checkpoint.restore(
+            checkpoint.save(own_bundle, [RANK], **alone).prefix, [9], **alone
+        ),
     )
     note("another step", lambda: save(run, 2 + (RANK == 2)))
     note("another call", lambda: resumed(run) if RANK == 1 else save(run, 2))
@@ -104,6 +106,12 @@ def mishaps():
     meet("stuck")
     note("stuck in XLA", lambda: save(Checkpointer(ROOT / "run", timeout=SHORT), 2))
     jax_lockstep._verify = verify
+    preadv = os.preadv
+    if RANK == 1:  # as on a hard NFS mount whose server has gone
+        os.preadv = lambda *_: time.sleep(600)
+    meet("hung")
+    note("hung disk", lambda: resumed(Checkpointer(ROOT / "run", timeout=SHORT), step=1))
+    os.preadv = preadv
     note("stands", lambda: (run.steps(), resumed(run)))
 
     (ROOT / f"disk-{RANK}").mkdir()
@@ -115,8 +123,13 @@ def mishaps():
             checkpoint.write(f"{own}/ckpt", {"w": TABLE})
         note("unshared restore", lambda: checkpoint.restore(f"{own}/ckpt", {"w": TABLE}))
 
-    real = exporting.Export.run
-    exporting.Export.run = lambda self: (time.sleep(2.5 * SHORT), real(self))
+    def slowly(self, real=exporting.Export.run):
+        for _ in range(10):
+            time.sleep(SHORT / 4)
+            checkpoint.open(own_bundle)
+        real(self)
+
+    exporting.Export.run = slowly
     arrays = {name: state_of(7)[name] for name in ("rows", "table")}
     meet("export")
     note("slow export", lambda: checkpoint.export(ROOT / "export", arrays, timeout=SHORT))

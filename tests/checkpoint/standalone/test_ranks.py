@@ -92,6 +92,7 @@ def test_replicas_share_the_writing(mishaps):
         ("unequal", slice(3), ["'seed' has different values on ranks 0 and 2"]),
         ("failed write", slice(3), ["OSError", "Bad file descriptor", "rank 1"]),
         ("stuck in XLA", slice(0, 3, 2), ["waited 3 s for XLA on rank 1"]),
+        ("hung disk", slice(3), ["DeadlineExceededError", "ckpt-1 did not answer rank 1", "(3 s)"]),
         ("never calls", slice(2), ["DeadlineExceededError", "waited 3 s for rank 2"]),
     ],
 )
