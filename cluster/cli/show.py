@@ -1,6 +1,7 @@
 """`podslice show`."""
 
 import sys
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,6 +14,8 @@ from cluster.core.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
     from cluster.record.summary import Summary
+
+_PAIRS_AT_ONCE = 500  # so few stay in the cache, and wake no garbage collector
 
 
 def show(
@@ -57,9 +60,9 @@ def _print_json(summaries: list["Summary"]) -> None:
         values = series.values.tolist()
         for at in np.flatnonzero(~np.isfinite(series.values)):
             values[at] = as_json(values[at])
-        return msgspec.Raw(
-            msgspec.json.encode(list(zip(series.steps.tolist(), values, strict=True)))
-        )
+        rows = zip(series.steps.tolist(), values, strict=True)
+        batches = iter(lambda: list(islice(rows, _PAIRS_AT_ONCE)), [])
+        return msgspec.Raw(b"[%b]" % b",".join(msgspec.json.encode(each)[1:-1] for each in batches))
 
     objects = []
     for summary in summaries:

@@ -11,6 +11,7 @@ from cluster.checkpoint.distributed.save_plan import Kind, Writer, plan_save
 from cluster.checkpoint.dtensor_prefixes import device_prefix
 from cluster.checkpoint.formats.bundle import table
 from cluster.checkpoint.pieces.checksum import combine, crc32c
+from cluster.checkpoint.pieces.delivery import Wanted
 from cluster.checkpoint.pieces.tiling import find_overlap, split
 from cluster.core import boxes
 from cluster.layout import Layout, Mesh
@@ -39,6 +40,26 @@ def test_table_round_trip(tmp_path_factory, entries):
     path.write_bytes(table.encode(entries))
     assert list(table.LoadedTable(str(path)).entries.items()) == sorted(entries.items())
     assert {key: table.Table(str(path)).get(key) for key in entries} == entries
+
+
+@quick
+@given(st.tuples(spans, spans), st.lists(st.tuples(spans, spans), max_size=4), st.integers(1, 10))
+def test_chunks_give_each_window_its_part_of_a_piece_and_no_more(piece, windows, limit):
+    whole, marked = np.arange(121).reshape(11, 11), np.full((11, 11), -1)
+    marked[boxes.index(piece)] = stored = whole[boxes.index(piece)]
+    wanted, done = Wanted("w", piece, whole.dtype), 0
+    for window in windows:
+        wanted.add(window, np.full(boxes.shape_of(window), -1))
+    for chunk in wanted.chunks(piece, limit):
+        values = stored.ravel()[done : done + chunk.size].reshape(chunk.shape)
+        landed, place = wanted.landing_place(chunk)
+        if place is not None:
+            place.reshape(-1)[:] = values.ravel()  # as a read does, which needs one run of memory
+        wanted.deliver(chunk, values, landed)
+        done += chunk.size
+    assert done == stored.size
+    for window, target in zip(windows, wanted.targets, strict=True):
+        np.testing.assert_array_equal(target, marked[boxes.index(window)])
 
 
 @quick
