@@ -1,6 +1,6 @@
 """Saves and restores under `torch.distributed`, with no job."""
 
-from bench.suite import OURS, Goal, Row, Suite
+from bench.suite import CLOSE_RACE, OURS, Goal, Row, Suite
 from bench.suites.checkpoints.workload import gpt2
 
 _OURS, _DCP = f"{OURS}, standalone PyTorch", "DCP on 2 ranks"
@@ -21,5 +21,5 @@ SUITE = Suite(
         _row("rows to columns", "time_restore", 3, "columns", "warm"),
     ),
     gpt2,
-    rounds=9,
+    rounds=3 * CLOSE_RACE,  # DCP's rounds differ threefold, and rows to columns is near its goal
 )
