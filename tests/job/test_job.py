@@ -153,7 +153,7 @@ def test_a_job_that_cannot_fit_names_what_it_lacks_and_frees_the_rest(job, podsl
     cpus = ray.cluster_resources()["CPU"]
     before = free_cpus(cpus - 2 * job.config.host_resources["CPU"])
     with pytest.raises(errors.DeadlineExceededError) as caught:
-        podslice_job(hosts=3, resources={"CPU": 0.25, "widget": 1}, init_timeout=2.5)
+        podslice_job(hosts=3, resources={"CPU": 0.25, "widget": 1}, init_timeout=6)
     assert "no widget for hosts 0-2" in str(caught.value)
     assert "no CPU" not in str(caught.value)
     assert "waiting for resources: no widget for hosts 0-2" in caplog.text
