@@ -20,6 +20,7 @@ def no_full_collections() -> Iterator[None]:
     Only while the program waits: one that runs on would pile up its old cycles, and their arrays.
     """
     global _holders, _usual
+    gc.collect(0)  # the next is far off, and JAX frees its dropped arrays' memory only at one
     with _lock:
         young, middle, old = gc.get_threshold()
         if old != _NEVER:

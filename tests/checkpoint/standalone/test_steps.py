@@ -4,6 +4,7 @@ import json
 import os
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import pytest
 from cluster import checkpoint, errors
 from cluster.checkpoint import Checkpointer, Json
 from cluster.checkpoint.distributed import save_task
+from cluster.checkpoint.pieces.arena import Arena
 
 LOSSES = {1: 0.9, 2: 0.2, 3: 0.5, 4: 0.3, 5: float("nan"), 6: 0.8, 7: 0.7}
 
@@ -286,3 +288,18 @@ def test_a_jobs_directory_can_be_read_but_not_saved_to(folder, thread_job):
     with Checkpointer(folder, may_change=["program", "rate"]) as checkpoints:
         save(checkpoints, 2)
         assert checkpoints.steps() == [1, 2]
+
+
+def test_jax_arrays_that_were_dropped_are_freed_before_a_restore_makes_others(folder, monkeypatch):
+    def empty(*arguments, real=Arena.empty):
+        alive.append(sum(each() is not None for each in made))
+        made.append(weakref.ref((array := real(*arguments)).base))
+        return array
+
+    jnp = pytest.importorskip("jax.numpy")
+    state, made, alive = {"w": jnp.zeros(1 << 16)}, [], []
+    checkpoint.save(folder / "ckpt", state)
+    monkeypatch.setattr(Arena, "empty", empty)
+    for _ in range(5):
+        checkpoint.restore(folder / "ckpt", state)["w"].block_until_ready()
+    assert alive == [0] * 5
