@@ -4,7 +4,7 @@ import os
 from functools import partial
 
 from cluster.checkpoint.directory import preflight
-from cluster.checkpoint.directory.preflight import Stage, place_marker
+from cluster.checkpoint.directory.preflight import Stage
 from cluster.checkpoint.directory.run_directory import DirectorySpec
 from cluster.checkpoint.distributed.disks import SHARING_CURE
 from cluster.checkpoint.distributed.save_group import SaveGroup, Standalone
@@ -25,7 +25,8 @@ def check_storage(ranks: SaveGroup, group: Group, spec: DirectorySpec, stage: St
     if not is_url(directory):
         if not is_standalone or ranks.size == 1:
             return  # a job's host that cannot write there streams to the driver's node
-        marker = group.on_first(_SIGNATURE, partial(here, partial(place_marker, directory)))
+        place = partial(preflight.place_marker, directory)
+        marker = group.on_first(_SIGNATURE, partial(here, place))
 
     def check() -> None:
         if is_standalone and ranks.rank == 0:

@@ -68,20 +68,15 @@ Location: TypeAlias = Extent | Coded
 Read = tuple[Extent, Wanted]
 
 
-class naming:
-    """Adds the tensor's name to an error that names a file. Cheaper than a generator."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __enter__(self) -> None:
-        return
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, Error):
-            raise with_name(self._name, error) from error.__cause__
-        if isinstance(error, MemoryError):
-            raise too_large(f"a stored piece of tensor {self._name!r}") from None
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Adds the tensor's name to an error that names a file."""
+    try:
+        yield
+    except Error as error:
+        raise with_name(name, error) from error.__cause__
+    except MemoryError:
+        raise too_large(f"a stored piece of tensor {name!r}") from None
 
 
 def too_large(what: str) -> ResourceExhaustedError:
