@@ -16,6 +16,7 @@ from cluster.core.dtypes import Array, Shape
 
 _SLAB_BYTES = 256 << 20  # of addresses: a page costs nothing until it is written
 _SMALL_BYTES = 64 << 10
+_AMPLE_BYTES = 32 << 20  # beside which the unused end of a huge page does not matter
 _CACHE_LINE = 64
 _HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", None)
 _SMALL_PAGES = getattr(mmap, "MADV_NOHUGEPAGE", None)
@@ -35,7 +36,7 @@ class Arena:
 
     def __init__(self) -> None:
         self._slab: mmap.mmap | None = None
-        self._used = 0
+        self._used = self._advised = 0
 
     def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
         """A large array starts on a page, so JAX on the CPU takes it over without a copy."""
@@ -48,9 +49,12 @@ class Arena:
                 self._slab = mmap.mmap(-1, max(room, _SLAB_BYTES), mmap.MAP_PRIVATE)
             except (OSError, OverflowError):
                 raise MemoryError from None
-            self._used = 0
+            self._used = self._advised = 0
         pages = _Pages(self._slab, self._used, room)
         self._used += room
+        if self._advised < self._used:
+            self._advised = self._used if self._used < _AMPLE_BYTES else len(self._slab)
+            _advise(self._slab, _HUGE_PAGES, 0, self._advised)
         return np.asarray(pages)[:size].view(dtype).reshape(shape)
 
 
@@ -60,7 +64,6 @@ class _Pages:
     def __init__(self, slab: mmap.mmap, start: int, size: int) -> None:
         self._slab, self._start, self._size = slab, start, size
         self.__array_interface__ = np.frombuffer(slab, np.uint8, size, start).__array_interface__
-        _advise(slab, _HUGE_PAGES, start, size)
 
     def __del__(self) -> None:
         _advise(self._slab, _SMALL_PAGES)  # or the kernel would in time fill the hole again

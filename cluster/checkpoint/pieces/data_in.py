@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise, takewhile
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -33,7 +33,7 @@ from cluster.storage.object_store import READERS, WINDOW_BYTES, ObjectSource
 # One system call reads a chunk, which is then still in the processor's cache for the checksum.
 CHUNK_BYTES = 2 << 20
 _SMALL_BYTES = 64 << 10  # up to here a copy costs less than a system call
-_GROUPS_PER_THREAD = 16  # enough for the threads to end together
+_MOST_OPEN = 32  # files at a time, far below the least `ulimit -n` in use
 _BYTE = np.dtype(np.uint8)
 _thread = threading.local()
 _E = TypeVar("_E", bound=Error)
@@ -123,60 +123,78 @@ def read_all(reads: Sequence[Read]) -> None:
 
 
 def _run(tasks: list[_Task]) -> list[Any]:
-    threads, groups = _schedule(tasks)
+    """The tasks' results, by a schedule that suits where their bytes are."""
     results: list[Any] = [None] * len(tasks)
 
-    def run(group: list[int]) -> None:
+    def perform(at: int, source: Source) -> None:
+        try:
+            results[at] = tasks[at].run(source)
+        except Error as error:
+            vars(error)["file"] = tasks[at].extent.file
+            raise
+
+    def in_turn(group: list[int]) -> None:
         first, last = tasks[group[0]], tasks[group[-1]]
         with ExitStack() as stack:
-            with naming(first.name):
-                source = stack.enter_context(opened(first.extent))
+            source = _open_for(first, stack)
             if first.reads_all:
                 expect_reads(source, first.start, last.stop - first.start)
             for at in group:
-                try:
-                    results[at] = tasks[at].run(source)
-                except Error as error:
-                    vars(error)["file"] = first.extent.file
-                    raise
+                perform(at, source)
 
-    run_all([partial(run, group) for group in groups], threads)
+    def from_cache(files: list[list[int]]) -> None:
+        # In the arrays' order, not the files': a fresh page is then filled while the kernel's
+        # zeros are still in the processor's cache.
+        with ExitStack() as stack:
+            sources: dict[int, Source] = {}
+            for group in files:
+                sources |= dict.fromkeys(group, _open_for(tasks[group[0]], stack))
+            run_all([partial(perform, at, sources[at]) for at in sorted(sources)], cores)
+
+    if tasks and is_url(tasks[0].extent.file):  # where a request costs more than its bytes
+        run_all([partial(in_turn, group) for group in _neighbours(tasks)], READERS)
+        return results
+    # Reads from the page cache never wait, so more threads than cores would only take turns.
+    cores, files = min(own_cores(), THREADS), _by_file(tasks)
+    middles = (tasks[group[len(group) // 2]] for group in files if len(tasks) > cores)
+    cached = len(list(takewhile(_is_cached, middles)))
+    for first in range(0, cached, _MOST_OPEN):
+        from_cache(files[first : min(first + _MOST_OPEN, cached)])
+    run_all([partial(in_turn, [at]) for at in sorted(chain.from_iterable(files[cached:]))])
     return results
 
 
-def _schedule(tasks: list[_Task]) -> tuple[int, list[list[int]]]:
-    """How many threads to use, and the groups of tasks that each open a file once."""
-    if tasks and is_url(tasks[0].extent.file):  # where a request costs more than its bytes
-        return READERS, _neighbours(tasks, WINDOW_BYTES)
-    # Reads from the page cache never wait, so more threads than cores would only take turns.
-    threads = min(own_cores(), THREADS)
-    if len(tasks) > threads and _is_cached(tasks[len(tasks) // 2]):
-        total = sum(task.stop - task.start for task in tasks)
-        groups = 1 if threads == 1 else threads * _GROUPS_PER_THREAD
-        return threads, _neighbours(tasks, total // groups)
-    return THREADS, [[at] for at in range(len(tasks))]
+def _open_for(task: _Task, stack: ExitStack) -> Source:
+    with naming(task.name):
+        return stack.enter_context(opened(task.extent))
 
 
 def _is_cached(task: _Task) -> bool:
     return task.extent.files is None and linux.is_cached(task.extent.file, task.start)
 
 
-def _neighbours(tasks: list[_Task], window: int) -> list[list[int]]:
-    """The positions of the tasks, in groups that lie within `window` bytes of one file."""
+def _by_file(tasks: list[_Task]) -> list[list[int]]:
+    """The positions of each file's tasks, in the order of their bytes."""
+    files: dict[str, list[int]] = defaultdict(list)
+    for at in sorted(range(len(tasks)), key=lambda at: tasks[at].start):
+        files[tasks[at].extent.file].append(at)
+    return [files[file] for file in sorted(files)]
+
+
+def _neighbours(tasks: list[_Task]) -> list[list[int]]:
+    """The positions of the tasks, in groups that one request to a store can serve."""
     groups: list[list[int]] = []
-    for at in sorted(range(len(tasks)), key=lambda at: (tasks[at].extent.file, tasks[at].start)):
-        task = tasks[at]
-        first, last = (tasks[groups[-1][end]] if groups else None for end in (0, -1))
-        if not (
-            first
-            and last
-            and last.extent.file == task.extent.file
-            and last.reads_all & task.reads_all
-            and 0 <= task.start - last.stop <= _SMALL_BYTES
-            and task.stop - first.start <= window
-        ):
-            groups.append([])
-        groups[-1].append(at)
+    for in_file in _by_file(tasks):
+        groups.append(in_file[:1])
+        for before, at in pairwise(in_file):
+            first, last, task = tasks[groups[-1][0]], tasks[before], tasks[at]
+            if not (
+                last.reads_all & task.reads_all
+                and 0 <= task.start - last.stop <= _SMALL_BYTES
+                and task.stop - first.start <= WINDOW_BYTES
+            ):
+                groups.append([])
+            groups[-1].append(at)
     # Longest first, or the last few would keep all the other threads waiting.
     return sorted(groups, key=lambda group: tasks[group[0]].start - tasks[group[-1]].stop)
 
