@@ -23,7 +23,7 @@ from typing import Any, TypeAlias
 from cluster.core.errors import UnavailableError
 
 _TICKETS, _POST = "podslice/tickets", "podslice/post"
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0002, 0.05
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.00005, 0.05
 _PUT_SECONDS = 2.0  # after which the value is still sent, but not waited for
 _ANSWER_SECONDS = 10.0
 _Request: TypeAlias = tuple[Callable[[], Any], Future[Any]]

@@ -81,6 +81,15 @@ class _Request(NamedTuple):
     machine: str
 
 
+class _Share(NamedTuple):
+    """What rank 0 tells one rank."""
+
+    duties: Duties
+    reader: Reader
+    sharers: int  # the ranks on its machine
+    is_any_passed_on: bool
+
+
 class Loader:
     """One restore, on one rank."""
 
@@ -96,24 +105,24 @@ class Loader:
         group, signature = self._group, self._signature
         for _ in range(MOST_RACES):
             with ExitStack() as self._cleanup:
-                contents = group.on_first(signature, self._open)
-                self._request_all(choose, contents)
+                contents, self._route = group.on_first(signature, self._open)
+                share = self._request_all(choose, contents)
                 try:
-                    return self._read()
+                    return self._read(share)
                 except OVERTAKEN:
                     if not group.on_first(signature, partial(self._has_moved_on, contents.path)):
                         raise
         raise outrun(self._path)
 
-    def _open(self) -> Contents:
-        reader, self._route = self._cleanup.enter_context(self._disks.find(self._path))
+    def _open(self) -> tuple[Contents, object]:
+        reader, route = self._cleanup.enter_context(self._disks.find(self._path))
         self._reader, tensors = reader, dict[str, TensorInfo | Error]()
         for name in reader.keys():  # noqa: SIM118
             try:
                 tensors[name] = reader.info(name)
             except (DataLossError, NotFoundError, UnimplementedError) as error:
                 tensors[name] = error.with_traceback(None)
-        return Contents(reader.path, tensors)
+        return Contents(reader.path, tensors), route
 
     def _has_moved_on(self, found: str) -> bool:
         """Whether the path is a directory whose latest checkpoint is no longer the one found."""
@@ -121,10 +130,14 @@ class Loader:
             return now.path != found
         return False
 
-    def _request_all(self, choose: Choose, contents: Contents) -> None:
+    def _request_all(self, choose: Choose, contents: Contents) -> _Share:
         group, signature = self._group, self._signature
         requests = group.gather(signature, group.attempt(lambda: self._request(choose(contents))))
-        self._passed_on, self._route = group.on_first(signature, lambda: self._plan(requests))
+        self._passed_on: _PassedOn = []
+        share = group.deal(signature, lambda: self._plan(requests))
+        if share.is_any_passed_on:  # apart, since it is large and the same for all
+            self._passed_on = group.broadcast(signature, self._passed_on)
+        return share
 
     def _request(self, wants: Mapping[str, Want]) -> _Request:
         self._keys = sorted(wants)
@@ -141,7 +154,7 @@ class Loader:
         held = [want.target.holding.boxes for want in models]
         return _Request(digest, partition, held, socket.gethostname())
 
-    def _plan(self, outcomes: Sequence[_Request | Failure]) -> tuple[_PassedOn, object]:
+    def _plan(self, outcomes: Sequence[_Request | Failure]) -> list[_Share]:
         answers = [each.message if isinstance(each, Failure) else each.digest for each in outcomes]
         if odd := next((rank for rank, each in enumerate(answers) if each != answers[0]), 0):
             faults = "".join(
@@ -161,23 +174,24 @@ class Loader:
                     takers.setdefault(box, []).append(rank)
             plan.add(members, Takers(takers))
         ranks_on = Counter(request.machine for request in requests)
-        self._shares = [
-            (
+        self._passed_on = plan.passed_on
+        return [
+            _Share(
                 replace(duties, needs={}),
                 self._reader.subset(duties.needs) if rank else self._reader,
                 ranks_on[requests[rank].machine],
+                bool(plan.passed_on),
             )
             for rank, duties in enumerate(plan.duties)
         ]
-        return plan.passed_on, self._route
 
-    def _read(self) -> dict[str, list[Array]]:
+    def _read(self, share: _Share) -> dict[str, list[Array]]:
         group, signature = self._group, self._signature
-        duties, share, sharers = group.scatter(signature, self._shares if group.rank == 0 else ())
-        self._shares, arrays = [], list[list[Array]]()
+        duties, arrays = share.duties, list[list[Array]]()
 
         def read_own() -> Reader:
-            with self._disks.read(share, self._route, group.rank) as reader, sharing_cores(sharers):
+            reading = self._disks.read(share.reader, self._route, group.rank)
+            with reading as reader, sharing_cores(share.sharers):
                 reader.read_into(self._reads(reader, duties, arrays), cast=True)
             return reader
 
