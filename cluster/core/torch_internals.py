@@ -1,5 +1,6 @@
 """The private APIs of PyTorch that podslice uses. pyproject.toml bounds the versions."""
 
+from functools import cache
 from typing import Any
 
 
@@ -19,10 +20,15 @@ def split_factor(placement: Any) -> int | None:
 
 def local_tensor(dtensor: Any) -> Any:
     """This rank's shard, outside autograd, once a collective that makes it has ended."""
+    local = dtensor._local_tensor
+    return (local.wait() if isinstance(local, _pending_tensor()) else local).detach()
+
+
+@cache
+def _pending_tensor() -> Any:
     from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
-    local = dtensor._local_tensor
-    return (local.wait() if isinstance(local, AsyncCollectiveTensor) else local).detach()
+    return AsyncCollectiveTensor
 
 
 def dtensor_like(model: Any, local: Any) -> Any:

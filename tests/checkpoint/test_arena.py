@@ -35,3 +35,10 @@ def test_one_array_does_not_keep_its_neighbours_memory():
     kept = filled(100, 100_000)[50]
     assert psutil.Process().memory_info().rss - before < 20 << 20
     assert (kept == 50).all()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems take pages back lazily")
+def test_small_restores_take_no_huge_page_each():
+    before = psutil.Process().memory_info().rss
+    kept = [filled(1, 10_000) for _ in range(100)]
+    assert psutil.Process().memory_info().rss - before < 2 * len(kept) * kept[0][0].nbytes

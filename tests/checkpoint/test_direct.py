@@ -171,3 +171,44 @@ def test_a_direct_read_that_is_refused_is_made_plainly(tmp_path, monkeypatch, di
     monkeypatch.setattr(linux, "is_uncached", lambda *_: True)
     assert_round_trip(tmp_path / "ckpt")
     assert set(direct_reads) == {0}
+
+
+def merged(folder, files, size):
+    """A bundle with two tensors in each file, and those tensors."""
+    rng, saved = np.random.default_rng(0), {}
+    for at in range(files):
+        part = {f"{half}{at}": rng.integers(0, 256, size, np.uint8) for half in "ab"}
+        checkpoint.write(folder / f"part{at}", part)
+        saved |= part
+    checkpoint.merge([folder / f"part{at}" for at in range(files)], folder / "ckpt")
+    return saved
+
+
+def assert_restores(prefix, saved):
+    like = {name: np.zeros_like(array) for name, array in saved.items()}
+    np.testing.assert_equal(checkpoint.restore(prefix, like), saved)
+
+
+@pytest.mark.parametrize("cached", [1, 2, 3])
+def test_a_checkpoint_may_be_cached_in_part(tmp_path, direct_reads, cached):
+    saved = merged(tmp_path, 4, 1_500_001)
+    files = sorted(tmp_path.glob("*.data-*"))
+    if not all(map(is_evicted, files)):
+        pytest.skip("this file system keeps its files in memory")
+    for file in files[:cached]:
+        file.read_bytes()
+    assert_restores(tmp_path / "ckpt", saved)
+    assert sum(direct_reads) == (4 - cached) * 2 * 1_500_001
+
+
+def test_more_cached_files_are_read_than_may_be_open(tmp_path, direct_reads):
+    saved = merged(tmp_path, 150, 140_000)
+    for file in tmp_path.glob("*.data-*"):
+        file.read_bytes()
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 64, limits[1]))
+    try:
+        assert_restores(tmp_path / "ckpt", saved)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert not direct_reads

@@ -217,7 +217,7 @@ def _read_span(
     """Returns the span's CRC and length."""
     dtype, staging, is_checked = wanted.dtype, _staging(), extent.masked_crc is not None
     crc, offset, itemsize = 0, start, dtype.itemsize
-    with naming(wanted.name):
+    try:
         for chunk in wanted.chunks(span, CHUNK_BYTES // itemsize):
             size = chunk.size * itemsize
             if chunk.parts or is_checked:
@@ -233,6 +233,9 @@ def _read_span(
                     swap_bytes(values)
                 wanted.deliver(chunk, values, landed)
             offset += size
+    except (Error, MemoryError):
+        with naming(wanted.name):  # around the loop, it would cost a hundredth of a restore
+            raise
     return crc, offset - start
 
 
