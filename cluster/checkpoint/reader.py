@@ -26,7 +26,7 @@ from cluster.checkpoint.pieces.data_in import (
 from cluster.checkpoint.pieces.delivery import Wanted
 from cluster.checkpoint.pieces.indexing import window_of
 from cluster.checkpoint.pieces.threads import run_all
-from cluster.checkpoint.pieces.tiling import Tiling, describe, fits, split
+from cluster.checkpoint.pieces.tiling import Tiling, describe, shape_within, split
 from cluster.core import boxes, errors
 from cluster.core.boxes import Box
 from cluster.core.dtypes import STRING, Array, DType, Opaque, Shape, name_of
@@ -130,13 +130,12 @@ class Reader(ABC):
         for name, box, array in requests:
             tensor = self._tensor(name)
             info = tensor.info
-            if not fits(box, info.shape):
+            if (shape := shape_within(box, info.shape)) is None:
                 raise errors.InvalidArgumentError(
                     f"{describe(box)} is outside tensor {name!r}, whose shape is {info.shape}"
                 )
             for piece in self._add_to_plan(plan, name, tensor, box):
                 piece.add(box, array)
-            shape = boxes.shape_of(box)
             fits_dtype = cast or array.dtype == info.dtype
             if array.shape != shape or not fits_dtype or not array.flags.writeable:
                 raise errors.InvalidArgumentError(

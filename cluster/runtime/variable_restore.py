@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Collection, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -40,13 +40,14 @@ def restore_variables(
     signature = f"restore({load.path!r}, shardings {digest})"
     declared, required = group.broadcast(signature, (own, set(required)))
     leaves, layouts = MeshLeaves(device), dict[str, Layout]()
+    target_in = cache(leaves.target_in)
     selections: list[Selection] = []
 
     def target(name: str, shape: Any, dtype: Any) -> Target:
         shape, dtype, sharding = declared.get(name, (shape, dtype, ()))
         if name not in layouts:
             layouts[name] = device.layout_for(sharding, shape)
-        return leaves.target_in(layouts[name], shape, dtype)
+        return target_in(layouts[name], shape, dtype)
 
     def select(contents: Contents) -> Mapping[str, Want]:
         stored = stored_names(declared, options.rename)

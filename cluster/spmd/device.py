@@ -184,7 +184,8 @@ class MeshDevice(CustomDevice):
         """Make or replace a named variable. References to the one it replaces follow along."""
         if not isinstance(name, str) or not name or name.startswith("\0"):
             raise InvalidArgumentError(f"a variable's name is some text, not {name!r}")
-        variable = self.variables.setdefault(name, Variable(self, name, value))
+        if (variable := self.variables.get(name)) is None:
+            variable = self.variables.setdefault(name, Variable(self, name, value))
         variable._value = value
         self.replicas.assigned.add(name)
         return variable

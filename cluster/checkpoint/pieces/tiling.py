@@ -131,11 +131,17 @@ def uncut(shape: Shape) -> Tiling:
     return Tiling([boxes.whole(shape)])
 
 
-@lru_cache(maxsize=1 << 14)
 def fits(box: Box, shape: Shape) -> bool:
-    return len(box) == len(shape) and all(
+    return shape_within(box, shape) is not None
+
+
+@lru_cache(maxsize=1 << 14)
+def shape_within(box: Box, shape: Shape) -> Shape | None:
+    """The shape of `box`, or None if it is not inside a tensor of `shape`."""
+    is_inside = len(box) == len(shape) and all(
         0 <= start <= stop <= size for (start, stop), size in zip(box, shape, strict=True)
     )
+    return boxes.shape_of(box) if is_inside else None
 
 
 def describe(box: Box) -> str:
