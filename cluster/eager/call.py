@@ -1,10 +1,11 @@
 """An op with its attributes settled: checked once, then run on any number of arrays."""
 
 import contextvars
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
-from typing import Any, NoReturn, TypeAlias, TypeVar
+from typing import Any, NoReturn, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from cluster.core.errors import (
 from cluster.eager.attrs import REQUIRED
 from cluster.eager.resources import ResourceManager
 from cluster.eager.signature import Signature
-from cluster.eager.table import Kernel, Namespace, OpRow, keywords_of, row_of
+from cluster.eager.table import Kernel, Namespace, OpRow, Ufunc, keywords_of, row_of
 from cluster.eager.values import own_array, python_types
 
 Item = TypeVar("Item")
@@ -115,13 +116,17 @@ class Call:
         limit, run_large = large or (0, None)
         places = self._places
         arity = len(self.input_dtypes) if places is None else 0
+        first: Any = np
+        if isinstance(kernel, Ufunc):  # with no Python in between
+            first = getattr(np, kernel.name)
+            kernel = cast(Kernel, operator.call)
 
         def run(inputs: Sequence[Any]) -> list[Any]:
             if run_large is not None and (inputs[0].size >= limit or inputs[-1].size >= limit):
                 return run_large(inputs)
             try:
                 if arity == 2:  # a call with a star costs half as much as a small sum
-                    result = quiet().run(kernel, np, inputs[0], inputs[1])
+                    result = quiet().run(kernel, first, inputs[0], inputs[1])
                 elif arity == 1:
                     result = quiet().run(kernel, np, inputs[0])
                 elif places is None:

@@ -5,6 +5,7 @@ A kernel is `kernel(xp, *inputs, **attrs)`. docs/reference/eager.md has the whol
 
 import inspect
 import pkgutil
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -36,6 +37,17 @@ class OpRow:
     @property
     def signature(self) -> Signature:
         return signature_of(self.name)
+
+
+class Ufunc:
+    """The kernel that is this binary function of the namespace, and no more."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.__module__ = sys._getframe(1).f_globals["__name__"]  # where it is made, as a lambda's
+
+    def __call__(self, xp: Namespace, x: Any, y: Any) -> Any:
+        return getattr(xp, self.name)(x, y)
 
 
 _ROWS: dict[str, OpRow] = {}

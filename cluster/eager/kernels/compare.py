@@ -7,18 +7,18 @@ import numpy as np
 from cluster.core.dtypes import Array
 from cluster.core.errors import InvalidArgumentError
 from cluster.eager.kernels.numerics import require_same_shape
-from cluster.eager.table import Namespace, add_kernels, kernel
+from cluster.eager.table import Namespace, Ufunc, add_kernels, kernel
 
 _MASK_FROM = 2048  # elements
 
 add_kernels(
     {
-        "Greater": lambda xp, x, y: xp.greater(x, y),
-        "GreaterEqual": lambda xp, x, y: xp.greater_equal(x, y),
-        "Less": lambda xp, x, y: xp.less(x, y),
-        "LessEqual": lambda xp, x, y: xp.less_equal(x, y),
-        "LogicalAnd": lambda xp, x, y: xp.logical_and(x, y),
-        "LogicalOr": lambda xp, x, y: xp.logical_or(x, y),
+        "Greater": Ufunc("greater"),
+        "GreaterEqual": Ufunc("greater_equal"),
+        "Less": Ufunc("less"),
+        "LessEqual": Ufunc("less_equal"),
+        "LogicalAnd": Ufunc("logical_and"),
+        "LogicalOr": Ufunc("logical_or"),
     }
 )
 

@@ -16,7 +16,7 @@ from cluster.eager.kernels.numerics import (
     widen,
     zero_where_zero,
 )
-from cluster.eager.table import Namespace, add_kernels, kernel
+from cluster.eager.table import Namespace, Ufunc, add_kernels, kernel
 
 
 def _check_divisor(
@@ -98,12 +98,12 @@ def _places(xp: Namespace, y: Array) -> Any:
 
 add_kernels(
     {
-        "BitwiseAnd": lambda xp, x, y: xp.bitwise_and(x, y),
-        "BitwiseOr": lambda xp, x, y: xp.bitwise_or(x, y),
-        "BitwiseXor": lambda xp, x, y: xp.bitwise_xor(x, y),
+        "BitwiseAnd": Ufunc("bitwise_and"),
+        "BitwiseOr": Ufunc("bitwise_or"),
+        "BitwiseXor": Ufunc("bitwise_xor"),
         "LeftShift": lambda xp, x, y: xp.left_shift(x, _places(xp, y)),
         "RightShift": lambda xp, x, y: xp.right_shift(x, _places(xp, y)),
-        "NextAfter": lambda xp, x, y: xp.nextafter(x, y),
+        "NextAfter": Ufunc("nextafter"),
         "Xlog1py": in_float32(lambda xp, x, y: zero_where_zero(xp, x, x * xp.log1p(y))),
         "Xdivy": in_float32(lambda xp, x, y: zero_where_zero(xp, x, x / y)),
         "Xlogy": in_float32(lambda xp, x, y: zero_where_zero(xp, x, x * xp.log(y))),
@@ -143,12 +143,12 @@ def clip_by_value(xp: Namespace, x: Array, low: Array, high: Array) -> Any:
 
 add_kernels(
     {
-        "Add": lambda xp, x, y: xp.add(x, y),
-        "AddV2": lambda xp, x, y: xp.add(x, y),
-        "Sub": lambda xp, x, y: xp.subtract(x, y),
-        "Mul": lambda xp, x, y: xp.multiply(x, y),
-        "Maximum": lambda xp, x, y: xp.maximum(x, y),
-        "Minimum": lambda xp, x, y: xp.minimum(x, y),
+        "Add": Ufunc("add"),
+        "AddV2": Ufunc("add"),
+        "Sub": Ufunc("subtract"),
+        "Mul": Ufunc("multiply"),
+        "Maximum": Ufunc("maximum"),
+        "Minimum": Ufunc("minimum"),
         "Atan2": in_float32(lambda xp, y, x: xp.arctan2(y, x)),
         "DivNoNan": lambda xp, x, y: zero_where_zero(xp, y, xp.divide(x, y)),
         "MulNoNan": lambda xp, x, y: zero_where_zero(xp, y, xp.multiply(x, y)),
