@@ -31,7 +31,7 @@ from cluster.storage.files import expect_reads, is_url, storage_for
 from cluster.storage.object_store import READERS, WINDOW_BYTES, ObjectSource
 
 # One system call reads a chunk, which is then still in the processor's cache for the checksum.
-CHUNK_BYTES = 2 << 20
+CHUNK_BYTES = 1 << 20
 _SMALL_BYTES = 64 << 10  # up to here a copy costs less than a system call
 _MOST_OPEN = 32  # files at a time, far below the least `ulimit -n` in use
 _BYTE = np.dtype(np.uint8)
