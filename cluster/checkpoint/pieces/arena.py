@@ -36,7 +36,7 @@ class Arena:
 
     def __init__(self) -> None:
         self._slab: mmap.mmap | None = None
-        self._used = self._advised = 0
+        self._used = 0
 
     def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
         """A large array starts on a page, so JAX on the CPU takes it over without a copy."""
@@ -49,12 +49,12 @@ class Arena:
                 self._slab = mmap.mmap(-1, max(room, _SLAB_BYTES), mmap.MAP_PRIVATE)
             except (OSError, OverflowError):
                 raise MemoryError from None
-            self._used = self._advised = 0
-        pages = _Pages(self._slab, self._used, room)
-        self._used += room
-        if self._advised < self._used:
-            self._advised = self._used if self._used < _AMPLE_BYTES else len(self._slab)
-            _advise(self._slab, _HUGE_PAGES, 0, self._advised)
+            self._used = 0
+        start, self._used = self._used, self._used + room
+        pages = _Pages(self._slab, start, room)
+        if start < _AMPLE_BYTES:  # after which the whole slab has the advice
+            end = self._used if self._used < _AMPLE_BYTES else len(self._slab)
+            _advise(self._slab, _HUGE_PAGES, 0, end)
         return np.asarray(pages)[:size].view(dtype).reshape(shape)
 
 

@@ -68,15 +68,20 @@ Location: TypeAlias = Extent | Coded
 Read = tuple[Extent, Wanted]
 
 
-@contextmanager
-def naming(name: str) -> Iterator[None]:
-    """Adds the tensor's name to an error that names a file."""
-    try:
-        yield
-    except Error as error:
-        raise with_name(name, error) from error.__cause__
-    except MemoryError:
-        raise too_large(f"a stored piece of tensor {name!r}") from None
+class naming:
+    """Adds the tensor's name to an error that names a file. Cheaper than a generator."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        return
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Error):
+            raise with_name(self._name, error) from error.__cause__
+        if isinstance(error, MemoryError):
+            raise too_large(f"a stored piece of tensor {self._name!r}") from None
 
 
 def too_large(what: str) -> ResourceExhaustedError:
@@ -142,6 +147,10 @@ def _run(tasks: list[_Task]) -> list[Any]:
             for at in group:
                 perform(at, source)
 
+    def is_cached(group: list[int]) -> bool:
+        middle = tasks[group[len(group) // 2]]
+        return middle.extent.files is None and linux.is_cached(middle.extent.file, middle.start)
+
     def from_cache(files: list[list[int]]) -> None:
         # In the arrays' order, not the files': a fresh page is then filled while the kernel's
         # zeros are still in the processor's cache.
@@ -156,21 +165,16 @@ def _run(tasks: list[_Task]) -> list[Any]:
         return results
     # Reads from the page cache never wait, so more threads than cores would only take turns.
     cores, files = min(own_cores(), THREADS), _by_file(tasks)
-    middles = (tasks[group[len(group) // 2]] for group in files if len(tasks) > cores)
-    cached = len(list(takewhile(_is_cached, middles)))
-    for first in range(0, cached, _MOST_OPEN):
-        from_cache(files[first : min(first + _MOST_OPEN, cached)])
-    run_all([partial(in_turn, [at]) for at in sorted(chain.from_iterable(files[cached:]))])
+    cached = list(takewhile(is_cached, files)) if len(tasks) > cores else []
+    for first in range(0, len(cached), _MOST_OPEN):
+        from_cache(cached[first : first + _MOST_OPEN])
+    run_all([partial(in_turn, [at]) for at in sorted(chain.from_iterable(files[len(cached) :]))])
     return results
 
 
 def _open_for(task: _Task, stack: ExitStack) -> Source:
     with naming(task.name):
         return stack.enter_context(opened(task.extent))
-
-
-def _is_cached(task: _Task) -> bool:
-    return task.extent.files is None and linux.is_cached(task.extent.file, task.start)
 
 
 def _by_file(tasks: list[_Task]) -> list[list[int]]:
@@ -217,7 +221,7 @@ def _read_span(
     """Returns the span's CRC and length."""
     dtype, staging, is_checked = wanted.dtype, _staging(), extent.masked_crc is not None
     crc, offset, itemsize = 0, start, dtype.itemsize
-    try:
+    with naming(wanted.name):
         for chunk in wanted.chunks(span, CHUNK_BYTES // itemsize):
             size = chunk.size * itemsize
             if chunk.parts or is_checked:
@@ -233,9 +237,6 @@ def _read_span(
                     swap_bytes(values)
                 wanted.deliver(chunk, values, landed)
             offset += size
-    except (Error, MemoryError):
-        with naming(wanted.name):  # around the loop, it would cost a hundredth of a restore
-            raise
     return crc, offset - start
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from cluster.checkpoint.formats.bundle import tensor_slices
 from cluster.checkpoint.pieces.checksum import mask
-from cluster.checkpoint.pieces.tiling import describe, find_overlap, fits
+from cluster.checkpoint.pieces.tiling import describe, find_overlap, shape_within
 from cluster.core import boxes
 from cluster.core.boxes import Box
 from cluster.core.dtypes import Shape
@@ -37,7 +37,7 @@ def place(offset: int, size: int, crc: int) -> bytes:
 def form_of(code: int, shape: Shape, cuts: tuple[Box, ...], held: tuple[Shape, ...]) -> Form:
     """`held` has the shapes of the arrays that are given for `cuts`. Bad ones raise ValueError."""
     for box, found in zip(cuts, held, strict=True):
-        if not fits(box, shape) or found != boxes.shape_of(box):
+        if found != shape_within(box, shape):
             raise ValueError(
                 f"an array of shape {found} is not {describe(box)} of the shape {shape}"
             )
